@@ -1,0 +1,38 @@
+"""Arrays that are read or made one at a time, so that a whole model never sits in host memory twice."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_STRIP = 32
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    make: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        return contiguous(self.make(), self.dtype)
+
+    def transposed(self) -> "LazyArray":
+        return LazyArray(self.shape[::-1], self.dtype, lambda: self.make().T)
+
+
+def contiguous(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """`array` in C order and `dtype`, copied only if need be."""
+    if array.ndim != 2 or array.strides[1] <= array.strides[0]:
+        return np.asarray(array, dtype, order="C")
+    # NumPy's own transposing copy misses the cache on every element. Narrow strips stay inside it.
+    result = np.empty(array.shape, dtype)
+    for start in range(0, array.shape[1], _STRIP):
+        result[:, start : start + _STRIP] = array[:, start : start + _STRIP]
+    return result

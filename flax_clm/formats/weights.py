@@ -1,0 +1,106 @@
+"""A folder's weights as named tensors: safetensors or Flax msgpack, in one file or in shards with an index."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from flax_clm.errors import ModelError, one_line
+from flax_clm.formats import flax_msgpack
+from flax_clm.formats.arrays import LazyArray
+from flax_clm.formats.files import read_json, write_json
+
+Style = Literal["torch", "flax"]
+
+SAFETENSORS, MSGPACK = "model.safetensors", "flax_model.msgpack"
+FORMATS = (SAFETENSORS, MSGPACK)  # in order of preference
+INDEX = ".index.json"
+MAX_SHARD_BYTES = 5 * 10**9
+
+_SAFETENSORS_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    format: str
+    paths: tuple[Path, ...]
+
+    @property
+    def style(self) -> Style:
+        return "flax" if self.format == MSGPACK else "torch"
+
+    def open(self) -> dict[str, LazyArray]:
+        tensors: dict[str, LazyArray] = {}
+        for path in self.paths:
+            try:
+                tensors |= _open_msgpack(path) if self.format == MSGPACK else _open_safetensors(path)
+            except (OSError, ValueError, safetensors.SafetensorError) as error:
+                raise ModelError(f"Can't read the weights in {path}: {one_line(error)}.") from error
+        return tensors
+
+
+def shard_names(index: Path) -> list[str]:
+    try:
+        return sorted(set(read_json(index)["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{index} isn't an index of weights: {one_line(error)}.") from error
+
+
+def is_weights_file(name: str, formats: tuple[str, ...] = FORMATS) -> bool:
+    """Whether `name` is the single file, the index or a shard of one of `formats`."""
+    return re.sub(r"-\d{5}-of-\d{5}", "", name.removesuffix(INDEX)) in formats
+
+
+def _open_msgpack(path: Path) -> dict[str, LazyArray]:
+    tensors = flatten_dict(flax_msgpack.read_tree(path), sep=".")
+    if not all(isinstance(tensor, LazyArray) for tensor in tensors.values()):
+        raise ValueError("it holds something other than arrays")
+    # A shard's keys may be whole paths.
+    return {name.replace("/", "."): tensor for name, tensor in tensors.items()}
+
+
+def _open_safetensors(path: Path) -> dict[str, LazyArray]:
+    # Mapped pages would count as a second copy of the weights.
+    file = safetensors.safe_open(path, "numpy", backend="pread")
+    tensors = {}
+    for name in file.keys():  # noqa: SIM118 (not a dict)
+        about = file.get_slice(name)
+        # Masks and quantised weights pass as bytes: the first are never read, and the second are refused.
+        dtype = np.dtype(_SAFETENSORS_TYPES.get(about.get_dtype(), np.uint8))
+        tensors[name] = LazyArray(tuple(about.get_shape()), dtype, functools.partial(file.get_tensor, name))
+    return tensors
+
+
+def write_msgpack(folder: Path, tensors: Mapping[str, LazyArray]) -> None:
+    flax_msgpack.write_tree(folder / MSGPACK, nested(tensors))
+
+
+def nested(tensors: Mapping[str, LazyArray]) -> dict:
+    """Dotted names as Flax's tree, in the sorted order that JAX gives it."""
+    return unflatten_dict(dict(sorted((tuple(name.split(".")), tensor) for name, tensor in tensors.items())))
+
+
+def write_safetensors(folder: Path, tensors: Mapping[str, LazyArray], max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
+    shards: list[list[str]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append([])
+            room = max_shard_bytes
+        shards[-1].append(name)
+        room -= tensor.nbytes
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, start=1):
+        path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SAFETENSORS)
+        safetensors.numpy.save_file({name: tensors[name].read() for name in names}, path, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(names, path.name)
+    if len(shards) > 1:
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        write_json(folder / (SAFETENSORS + INDEX), {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -1,0 +1,145 @@
+"""What the flags name: the model's config, its tokenizer, where its weights are, and the blocks of data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from flax_clm import parallel
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.checkpoint import Checkpoint
+from flax_clm.data.blocks import BlockMaker, Blocks, check_fits
+from flax_clm.data.bpe import train_tokenizer
+from flax_clm.data.sources import Source, TextSource, open_sources
+from flax_clm.errors import ArgumentError, ModelError
+from flax_clm.formats.weights import is_weights_file
+from flax_clm.models.decoder import Decoder, Params, init_params, param_shapes
+from flax_clm.models.families import Config, decoder_config
+from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options
+from flax_clm.pretrained.location import Location
+from flax_clm.pretrained.model import PretrainedModel, load_params, read_generation_config
+from flax_clm.pretrained.tokenizer import load_tokenizer, vocabulary_size
+
+_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: PretrainedModel  # with the weights' shapes in place of the weights
+    weights: Location | None
+    train: Blocks | None
+    validation: Blocks | None
+    tokenizer_recipe: list[Any] | None  # the size and text that a new tokenizer was trained with
+    reads: list[Path]  # every local file and folder that the flags name
+
+    def starting_params(self, seed: int) -> Params:
+        config = self.model.decoder.config
+        if self.weights:
+            return load_params(self.weights.weights(), config, self.weights)
+        return parallel.create_replicated(lambda key: init_params(config, key), jax.random.PRNGKey(seed))
+
+
+def load_inputs(
+    model_args: ModelArguments,
+    data_args: DataTrainingArguments,
+    args: TrainingArguments,
+    *,
+    named: Checkpoint | None,
+    newest: Checkpoint | None,
+) -> Inputs:
+    """Quick checks come before slow work. `named` is --resume_from_checkpoint, `newest` the output folder's own."""
+
+    def locate(name: str | None) -> Location | None:
+        return Location(name, model_args.token, model_args.cache_dir) if name else None
+
+    dtype = parallel.resolve_dtype(args.dtype_name(model_args))
+    train, validation = open_sources(data_args, model_args)
+    if args.do_train and train is None:
+        raise ArgumentError("There is no training data. Pass --train_file, or a --dataset_name with a train split.")
+    if train is None and validation is None:
+        raise ArgumentError("There is no data to evaluate on. Pass --validation_file, --train_file or --dataset_name.")
+
+    weights, checkpoint = locate(model_args.model_name_or_path), locate(str(named.path) if named else None)
+    described = locate(model_args.config_name) or weights or (None if model_args.model_type else checkpoint)
+    options, overrides = _options(model_args, described), parse_overrides(model_args.config_overrides)
+    untuned = decoder_config(build_config(options, overrides))
+    check_fits(data_args.block_size, untuned.max_positions, f"--block_size {data_args.block_size}")
+
+    recipe = None
+    if size := model_args.tokenizer_vocab_size:
+        recipe = [size, train.checksum() if isinstance(train, TextSource) else None]
+        tokenizer = _new_tokenizer(recipe, train, named, newest)
+    else:
+        tokenizer = _given_tokenizer(model_args, locate(model_args.tokenizer_name), [weights, described, checkpoint])
+    if tokenizer is not None and (recipe or described is None):
+        fitted = {name: getattr(tokenizer, name) for name in _SPECIAL_IDS} | {"vocab_size": vocabulary_size(tokenizer)}
+        options |= fitted
+    config = build_config(options, overrides)
+    _check_vocabulary(tokenizer, config)
+
+    decoder = Decoder(decoder_config(config), dtype, args.gradient_checkpointing)
+    source = checkpoint or weights
+    model = PretrainedModel(
+        config, decoder, param_shapes(decoder.config), tokenizer, read_generation_config(source) if source else None
+    )
+    maker = BlockMaker(data_args, tokenizer, config.vocab_size, decoder.config.max_positions, model_args.cache_root)
+    blocks = maker.make(
+        train, validation, do_train=args.do_train, do_eval=args.do_eval, drop_last=args.dataloader_drop_last
+    )
+    return Inputs(model, source, *blocks, recipe, _reads(model_args, data_args, args))
+
+
+def _options(model_args: ModelArguments, described: Location | None) -> Options:
+    if described is None:
+        if not model_args.model_type:
+            raise ArgumentError(
+                "There is no model. Pass --model_name_or_path, or --model_type or --config_name for a new one."
+            )
+        return {"model_type": model_args.model_type}
+    options = read_options(described)
+    if model_args.model_type and options.setdefault("model_type", model_args.model_type) != model_args.model_type:
+        raise ArgumentError(
+            f"--model_type is {model_args.model_type}, but {described} is {options['model_type']}. Drop one."
+        )
+    return options
+
+
+def _new_tokenizer(recipe: list[Any], train: Source | None, named: Checkpoint | None, newest: Checkpoint | None) -> Any:
+    """Trained only once in a run. A named checkpoint keeps its own even on other text: its weights know no other."""
+    if named and (named.run.get("tokenizer_recipe") or [None])[0] == recipe[0]:
+        return load_tokenizer(Location(str(named.path)))
+    if not named and newest and newest.run["tokenizer_recipe"] == recipe and not newest.damage("tokenizer"):
+        return load_tokenizer(Location(str(newest.path)))
+    return train_tokenizer(train, recipe[0])
+
+
+def _given_tokenizer(model_args: ModelArguments, named: Location | None, fallbacks: list[Location | None]) -> Any:
+    """None is fine for data that is token ids already."""
+    loaded = (load_tokenizer(each, model_args.trust_remote_code) for each in ([named] if named else fallbacks) if each)
+    tokenizer = next((each for each in loaded if each is not None), None)
+    if named and tokenizer is None:
+        raise ModelError(f"--tokenizer_name {named} holds no tokenizer files. Name a folder or repository that does.")
+    if tokenizer is not None and tokenizer.is_fast and not model_args.use_fast_tokenizer:
+        raise ArgumentError(
+            "--no_use_fast_tokenizer: transformers 5 has no slow form of this tokenizer. Drop the flag."
+        )
+    return tokenizer
+
+
+def _check_vocabulary(tokenizer: Any, config: Config) -> None:
+    if tokenizer is not None and (size := vocabulary_size(tokenizer)) > config.vocab_size:
+        raise ModelError(
+            f"The tokenizer has {size} tokens, more than the model's vocab_size of {config.vocab_size}. "
+            f"Use the model's own tokenizer or, for a new model, --config_overrides vocab_size={size}."
+        )
+
+
+def _reads(model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> list[Path]:
+    models = [model_args.model_name_or_path, args.resume_from_checkpoint]
+    names = [*models, model_args.config_name, model_args.tokenizer_name]
+    names += [data_args.train_file, data_args.validation_file, data_args.dataset_name]
+    weights = [
+        path for name in models if name for path in Path(name).expanduser().glob("*") if is_weights_file(path.name)
+    ]
+    return [path for name in names if name and (path := Path(name).expanduser()).exists()] + weights

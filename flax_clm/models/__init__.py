@@ -1,0 +1,1 @@
+"""One decoder, and what maps each transformers model family onto it."""

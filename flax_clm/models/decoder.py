@@ -1,0 +1,207 @@
+"""The one decoder that every family runs on.
+
+Weights, norms and the residual stream are float32; matrix products run in `dtype`. Layers are unrolled and keep
+their own weights, which is much quicker on a GPU than scanning over a stack.
+
+Shapes: B batch, T tokens, D width, F a layer's output width, V vocabulary.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from flax_clm.models.config import ACTIVATIONS, DecoderConfig, LayerConfig
+from flax_clm.models.positions import rotate, sinusoids
+from flax_clm.ops.attention import Kernel, attention, choose_kernel
+from flax_clm.ops.dropout import dropout
+from flax_clm.ops.loss import Head, head_logits
+from flax_clm.ops.matmul import einsum
+from flax_clm.parallel import Hardware, local_hardware
+
+Params = dict[str, Any]
+
+
+class Dense(nn.Module):
+    features: int
+    use_bias: bool
+    init_std: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.features))
+        y = einsum("BTD,DF->BTF", x, kernel.astype(x.dtype))
+        return y + self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype) if self.use_bias else y
+
+
+class Norm(nn.Module):
+    config: DecoderConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kind, shape = self.config.norm, x.shape[-1:]
+        x = x.astype(jnp.float32)
+        if kind == "layer":
+            x -= x.mean(axis=-1, keepdims=True)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.config.norm_eps)
+        if kind == "rms_plus_one":
+            return x * (1 + self.param("scale", nn.initializers.zeros, shape))
+        x *= self.param("scale", nn.initializers.ones, shape)
+        return x + self.param("bias", nn.initializers.zeros, shape) if kind == "layer" else x
+
+
+class Layer(nn.Module):
+    config: DecoderConfig
+    layer: LayerConfig
+    dtype: DTypeLike
+    kernel: Kernel
+
+    @nn.compact
+    def __call__(self, x: jax.Array, positions: jax.Array, keys: jax.Array | None) -> jax.Array:
+        config, residual = self.config, self.config.residual
+        attention_key, activation_key, *residual_keys = [None] * 4 if keys is None else keys
+
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            return Norm(config, name=f"{name}_norm")(x)
+
+        def add(name: str, x: jax.Array, update: jax.Array, key: jax.Array | None) -> jax.Array:
+            if residual == "sandwich":
+                update = norm(f"{name}_out", update)
+            x += dropout(update, config.residual_dropout, key)
+            return norm(name, x) if residual == "post" else x
+
+        attention_input = x if residual == "post" else norm("attention", x)
+        with jax.named_scope("attention"):
+            update = self._attention(attention_input.astype(self.dtype), positions, attention_key)
+        attended = add("attention", x, update, residual_keys[0])
+
+        if residual == "post":
+            mlp_input = attended
+        elif residual == "parallel_shared":
+            mlp_input = attention_input
+        else:
+            mlp_input = norm("mlp", x if residual == "parallel" else attended)
+        with jax.named_scope("mlp"):
+            update = self._mlp(mlp_input.astype(self.dtype), activation_key)
+        return add("mlp", attended, update, residual_keys[1])
+
+    def _attention(self, x: jax.Array, positions: jax.Array, key: jax.Array | None) -> jax.Array:
+        config, rows = self.config, x.shape[:2]
+
+        def project(name: str, heads: int) -> jax.Array:
+            flat = Dense(heads * config.head_dim, config.qkv_bias, config.init_std, name=name)(x)
+            return flat.reshape(*rows, heads, config.head_dim)
+
+        q, k, v = project("q", config.heads), project("k", config.kv_heads), project("v", config.kv_heads)
+        if config.qk_norm:
+            q, k = Norm(config, name="q_norm")(q), Norm(config, name="k_norm")(k)
+        if self.layer.rotary:
+            q, k = rotate(q, positions, self.layer.rotary), rotate(k, positions, self.layer.rotary)
+        mixed = attention(q.astype(v.dtype), k.astype(v.dtype), v, self.layer.attention, self.kernel, key)
+        return self._to_residual("out", mixed.reshape(*rows, -1), config.out_bias)
+
+    def _mlp(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        config = self.config
+
+        def widen(name: str) -> jax.Array:
+            return Dense(config.mlp_width, config.mlp_bias, config.init_std, name=name)(x)
+
+        # Recomputing this in the backward pass costs no time, and spares several arrays of the MLP's width.
+        @jax.checkpoint
+        def activate(inner: jax.Array, up: jax.Array | None = None) -> jax.Array:
+            active = ACTIVATIONS[config.activation](inner.astype(jnp.float32))
+            return (active if up is None else active * up).astype(inner.dtype)
+
+        inner = activate(widen("gate"), widen("up")) if config.gated_mlp else activate(widen("up"))
+        return self._to_residual("down", dropout(inner, config.activation_dropout, key), config.mlp_bias)
+
+    def _to_residual(self, name: str, x: jax.Array, use_bias: bool) -> jax.Array:
+        config = self.config
+        return Dense(config.width, use_bias, config.residual_init_std or config.init_std, name=name)(x)
+
+
+class Decoder(nn.Module):
+    """`decoder.apply({"params": params}, input_ids)` gives float32 logits. A `dropout_rng` switches dropout on."""
+
+    config: DecoderConfig
+    dtype: DTypeLike = jnp.float32
+    gradient_checkpointing: bool = False
+    hardware: Hardware | None = None  # what to pick kernels for, if not this machine
+
+    def __call__(self, input_ids: jax.Array, dropout_rng: jax.Array | None = None) -> jax.Array:
+        hidden = self.hidden_states(input_ids, dropout_rng)
+        return head_logits(hidden, output_head(self.variables["params"]), self.config.logit_softcap)
+
+    @nn.compact
+    def hidden_states(self, input_ids: jax.Array, dropout_rng: jax.Array | None = None) -> jax.Array:
+        """What the output head reads: [B,T,D], in `dtype`."""
+        config, depth = self.config, len(self.config.layers)
+        keys: Any = [None] * (depth + 1) if dropout_rng is None else jax.random.split(dropout_rng, (depth + 1, 4))
+        positions = jnp.arange(input_ids.shape[1])[None]
+        kernel, _ = self.attention_kernel(training=dropout_rng is not None)
+
+        x = self._embed(input_ids, positions)
+        x = dropout(x, config.embedding_dropout, None if dropout_rng is None else keys[depth][0])
+        layer_class = nn.remat(Layer) if self.gradient_checkpointing else Layer
+        for index, layer in enumerate(config.layers):
+            x = layer_class(config, layer, self.dtype, kernel, name=f"layer_{index}")(x, positions, keys[index])
+        x = (Norm(config, name="final_norm")(x) if config.final_norm else x).astype(self.dtype)
+        if config.embedding_width:
+            x = Dense(config.embedding_width, False, config.init_std, name="project_out")(x)
+        if self.is_initializing() and not config.tied_head:
+            Dense(config.vocab_size, config.head_bias, config.init_std, name="head")(x)
+        return x
+
+    def _embed(self, input_ids: jax.Array, positions: jax.Array) -> jax.Array:
+        config = self.config
+        normal = nn.initializers.normal(config.init_std)
+
+        def init_table(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+            table = normal(key, shape, dtype)
+            return table if config.padding_id is None else table.at[config.padding_id].set(0)
+
+        width = config.embedding_width or config.width
+        x = nn.Embed(config.vocab_size, width, embedding_init=init_table, name="tokens")(input_ids)
+        if config.padding_id is not None:
+            x = jnp.where(input_ids[..., None] == config.padding_id, jax.lax.stop_gradient(x), x)
+        x *= config.embedding_scale
+        if config.embedding_width:
+            x = Dense(config.width, False, config.init_std, name="project_in")(x.astype(self.dtype))
+        if config.positions == "learned":
+            assert config.max_positions is not None
+            if input_ids.shape[1] > config.max_positions:
+                raise ValueError(f"{input_ids.shape[1]} tokens exceed the model's {config.max_positions} positions.")
+            rows = config.max_positions + config.position_offset
+            x += nn.Embed(rows, config.width, embedding_init=normal, name="positions")(
+                positions + config.position_offset
+            )
+        elif config.positions == "sinusoidal":
+            x += sinusoids(positions + config.position_offset, config.width)
+        return Norm(config, name="embedding_norm")(x) if config.embedding_norm else x
+
+    @nn.nowrap
+    def attention_kernel(self, training: bool) -> tuple[Kernel, str]:
+        """Which attention kernel runs, and why. Layers differ only in ways that every kernel supports."""
+        spec = self.config.layers[0].attention
+        spec = spec if training else dataclasses.replace(spec, dropout=0.0)
+        return choose_kernel(spec, self.dtype, self.config.head_dim, *(self.hardware or local_hardware()))
+
+
+def output_head(params: Mapping[str, Any]) -> Head:
+    if "head" in params:
+        return Head(params["head"]["kernel"].T, params["head"].get("bias"))
+    return Head(params["tokens"]["embedding"])
+
+
+def init_params(config: DecoderConfig, key: jax.Array) -> Params:
+    """Fresh weights, drawn from the distributions that transformers uses for the family."""
+    decoder = Decoder(config, hardware=Hardware("cpu"))
+    return decoder.init(key, jnp.zeros((1, 1), jnp.int32), method=Decoder.hidden_states)["params"]
+
+
+def param_shapes(config: DecoderConfig) -> Params:
+    return jax.eval_shape(lambda: init_params(config, jax.random.PRNGKey(0)))

@@ -1,0 +1,1 @@
+"""Numerical building blocks. Where one has tuned forms, they share a signature with its plain reference."""

@@ -1,0 +1,25 @@
+"""Dropout whose mask is a hash of the key and each element's index.
+
+Ten integer operations an element fuse into the neighbouring kernel, where threefry's hundred do not. The keys
+themselves still come from `jax.random`.
+"""
+
+import jax
+import jax.numpy as jnp
+
+
+def _mix(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: a bijection in which every input bit affects every output bit."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    """Zero a share `rate` of `x` and scale up the rest. `key` is a raw key of two words, or None to do nothing."""
+    if key is None or rate == 0:
+        return x
+    index = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
+    # An odd stride from the key, so that two keys never give shifted copies of one mask.
+    bits = _mix(index * (key[0] | 1) + key[1])
+    return jnp.where(bits >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)

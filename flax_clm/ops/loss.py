@@ -1,0 +1,132 @@
+"""The output head and cross-entropy, summed over targets.
+
+The fused form never holds the whole batch's logits: it goes through chunks of tokens and makes each chunk's
+gradients at once, so the backward pass only scales them.
+
+Shapes: N tokens, C tokens in a chunk, D width, V vocabulary.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from flax_clm.ops.matmul import einsum
+
+IGNORED = -100  # the label of a token that is not predicted, as in transformers
+
+_VOCAB_TILE = 128
+_CHUNK_LOGITS = 2**28  # 1 GiB in float32
+_CPU_CHUNK_TOKENS = 256  # small enough for the cache, and large enough to pay for a pass over the head
+_FLOAT16_LIFT = 2.0**14  # keeps probabilities of 1e-9 from vanishing in float16
+
+
+class Head(NamedTuple):
+    weight: jax.Array  # [V,D], float32
+    bias: jax.Array | None = None
+
+
+def head_logits(hidden: jax.Array, head: Head, softcap: float | None = None) -> jax.Array:
+    """Float32 logits for [...,D] hidden states."""
+    logits = einsum("...D,VD->...V", hidden, head.weight.astype(hidden.dtype), jnp.float32)
+    if head.bias is not None:
+        logits += head.bias
+    return jnp.tanh(logits / softcap) * softcap if softcap else logits
+
+
+def centred(head: Head, softcap: float | None) -> Head:
+    """The head less its mean row, which moves all of a token's logits alike and so leaves its softmax as it is.
+
+    Trained models' logits share an offset of up to a thousand, which would use up the digits of a 16-bit type.
+    """
+    if softcap:
+        return head
+    return head._replace(weight=head.weight - jax.lax.stop_gradient(head.weight.mean(axis=0)))
+
+
+def plain_loss(hidden: jax.Array, head: Head, targets: jax.Array, softcap: float | None = None) -> jax.Array:
+    """The definition, for [N,D] hidden states and [N] targets."""
+    log_probs = jax.nn.log_softmax(head_logits(hidden, head, softcap))
+    picked = jnp.take_along_axis(log_probs, jnp.maximum(targets, 0)[:, None], axis=-1)[:, 0]
+    return -jnp.sum(picked, where=targets != IGNORED)
+
+
+def fused_loss(
+    hidden: jax.Array, head: Head, targets: jax.Array, softcap: float | None = None, chunk_size: int | None = None
+) -> jax.Array:
+    """The value and gradients of `plain_loss`, in less time and memory."""
+    tokens, vocab = len(targets), len(head.weight)
+    if chunk_size is None:
+        chunk_size = _CPU_CHUNK_TOKENS if jax.default_backend() == "cpu" else _CHUNK_LOGITS // vocab
+    chunks = math.ceil(tokens / chunk_size)
+    size = math.ceil(tokens / chunks)
+    extra = chunks * size - tokens
+    hidden = jnp.pad(hidden, ((0, extra), (0, 0))).reshape(chunks, size, -1)
+    targets = jnp.pad(targets, (0, extra), constant_values=IGNORED).reshape(chunks, size)
+    if hidden.dtype != jnp.float32:
+        head = centred(head, softcap)
+        # Tensor cores want whole tiles.
+        head = jax.tree.map(lambda x: jnp.pad(x, [(0, -vocab % _VOCAB_TILE)] + [(0, 0)] * (x.ndim - 1)), head)
+    return _chunked_loss(hidden, head, targets, vocab, softcap)
+
+
+def _chunk_loss(
+    hidden: jax.Array, head: Head, targets: jax.Array, vocab: int, softcap: float | None
+) -> tuple[jax.Array, jax.Array]:
+    """One chunk's loss, and its [C,V] gradient by the logits. Columns from `vocab` on are padding."""
+    logits = head_logits(hidden, head, softcap)
+    columns = jnp.arange(logits.shape[-1])
+    real = logits if len(columns) == vocab else jnp.where(columns < vocab, logits, -jnp.inf)
+    counted = (targets != IGNORED)[:, None]
+    top = real.max(axis=-1, keepdims=True)
+    odds = jnp.exp(real - top)
+    total = odds.sum(axis=-1, keepdims=True)
+    picked = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=-1)
+    gradient = jnp.where(counted, odds * (1 / total) - (columns == targets[:, None]), 0)
+    if softcap:
+        gradient *= 1 - jnp.square(logits / softcap)
+    return jnp.sum(top - picked + jnp.log(total), where=counted), gradient
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _chunked_loss(hidden: jax.Array, head: Head, targets: jax.Array, vocab: int, softcap: float | None) -> jax.Array:
+    head = head._replace(weight=head.weight.astype(hidden.dtype))
+    return jax.lax.map(lambda chunk: _chunk_loss(chunk[0], head, chunk[1], vocab, softcap)[0], (hidden, targets)).sum()
+
+
+def _forward(
+    hidden: jax.Array, head: Head, targets: jax.Array, vocab: int, softcap: float | None
+) -> tuple[jax.Array, tuple[jax.Array, Head]]:
+    narrow = head._replace(weight=head.weight.astype(hidden.dtype))
+    lift = _lift(hidden)
+
+    def add_chunk(d_head: Head, chunk: Any) -> tuple[Head, tuple[jax.Array, jax.Array]]:
+        states, states_by_channel, labels = chunk
+        loss, d_logits = _chunk_loss(states, narrow, labels, vocab, softcap)
+        d_logits = (d_logits * lift).astype(states.dtype)
+        d_states = einsum("CV,VD->CD", d_logits, narrow.weight, jnp.float32) / lift
+        d_weight = d_head.weight + einsum("DC,CV->DV", states_by_channel, d_logits, jnp.float32)
+        d_bias = None if d_head.bias is None else d_head.bias + d_logits.sum(axis=0, dtype=jnp.float32)
+        return Head(d_weight, d_bias), (loss, d_states.astype(states.dtype))
+
+    # The head's gradient is gathered as [D,V]: for [V,D], XLA on a CPU would transpose each chunk's logits.
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T), head)
+    d_head, (losses, d_hidden) = jax.lax.scan(add_chunk, zeros, (hidden, hidden.swapaxes(1, 2), targets))
+    return losses.sum(), (d_hidden, jax.tree.map(jnp.transpose, d_head))
+
+
+def _backward(
+    vocab: int, softcap: float | None, gradients: tuple[jax.Array, Head], d_loss: jax.Array
+) -> tuple[jax.Array, Head, None]:
+    d_hidden, d_head = gradients
+    d_head = jax.tree.map(lambda x: x * (d_loss / _lift(d_hidden)), d_head)
+    return (d_hidden * d_loss).astype(d_hidden.dtype), d_head, None
+
+
+def _lift(hidden: jax.Array) -> float:
+    return _FLOAT16_LIFT if hidden.dtype == jnp.float16 else 1.0
+
+
+_chunked_loss.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""Models in the form that transformers keeps them: a folder or Hub repository of config, tokenizer and weights."""

@@ -1,0 +1,122 @@
+"""transformers configs: reading them, overriding their options, and writing them so that versions 4 and 5 agree."""
+
+import difflib
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from flax_clm.errors import ArgumentError, ModelError, one_line
+from flax_clm.formats.files import read_json, write_json
+from flax_clm.models.families import Config, family_of
+from flax_clm.pretrained.location import Location
+
+CONFIG = "config.json"
+
+Options = dict[str, Any]
+
+
+def read_options(location: Location) -> Options:
+    path = location.local_path if location.local_path and location.local_path.is_file() else location.file(CONFIG)
+    if path is None:
+        raise ModelError(f"{location} has no {CONFIG}.")
+    try:
+        return dict(read_json(path))
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"{path} isn't a JSON config: {one_line(error)}.") from error
+
+
+def parse_overrides(text: str | None) -> Options:
+    """`a=1,b=relu,c=[1,2]` as a dict. A value is JSON if it can be, and otherwise a string."""
+    overrides = {}
+    for item in re.split(r",(?=\s*\w+\s*=)", text.strip().rstrip(",")) if text else []:
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not (name and equals):
+            raise ArgumentError(f"--config_overrides takes name=value,name=value. {item!r} isn't of that form.")
+        spelt = {"true": "true", "false": "false", "none": "null"}.get(value.lower(), re.sub(r"^\.", "0.", value))
+        try:
+            overrides[name] = json.loads(spelt)
+        except ValueError:
+            overrides[name] = value
+    return overrides
+
+
+def build_config(options: Options, overrides: Options | None = None) -> Config:
+    """Overrides go in before the config is built, so that whatever it derives from them is fresh."""
+    from transformers import CONFIG_MAPPING
+
+    family_of(options.get("model_type"))
+    config_class = CONFIG_MAPPING[options["model_type"]]
+    options = _with_version_4_rope(options, options["model_type"])
+    if overrides:
+        options = _override(options, overrides, config_class)
+    try:
+        return config_class(**{name: value for name, value in options.items() if name not in _NOT_OURS})
+    except Exception as error:  # its validators raise several kinds, some from huggingface_hub
+        raise ModelError(f"The config is invalid: {one_line(error)}") from error
+
+
+# We run no code from a repository and store only float32, whatever the config came with.
+_NOT_OURS = ("model_type", "auto_map", "dtype", "torch_dtype", "_name_or_path", "transformers_version")
+
+
+def _override(options: Options, overrides: Options, config_class: Any) -> Options:
+    def canonical(some: Options) -> Options:
+        return {config_class.attribute_map.get(name, name): value for name, value in some.items()}
+
+    options, overrides = canonical(options), canonical(_with_version_4_rope(overrides, options["model_type"]))
+    known = config_options(config_class()) | options
+    for name in overrides.keys() - (known.keys() - set(_NOT_OURS) - {"attention_layers"}):
+        close = difflib.get_close_matches(name, known.keys() - {name}, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(known))}."
+        raise ArgumentError(f"--config_overrides: a {options['model_type']} config has no option {name} to set. {hint}")
+
+    changed = {name for name, value in overrides.items() if known[name] != value}
+    # A saved config spells out values that were only derived from others. Those follow the overrides.
+    width, heads = known.get("hidden_size", 0), known.get("num_attention_heads")
+    derives_head_dim = heads and getattr(config_class, "head_dim", 0) is None and known["head_dim"] == width // heads
+    if derives_head_dim and changed & {"hidden_size", "num_attention_heads"}:
+        options.pop("head_dim", None)
+    if "num_attention_heads" in changed and known.get("num_key_value_heads") == heads:
+        options["num_key_value_heads"] = overrides["num_attention_heads"]
+    if "hidden_size" in changed and known.get("word_embed_proj_dim") == width:
+        options.pop("word_embed_proj_dim", None)
+    if changed & {"num_hidden_layers", "use_sliding_window", "max_window_layers", "sliding_window_pattern"}:
+        options.pop("layer_types", None)
+    if "attention_layers" in known:
+        options.pop("attention_layers", None)
+        if "num_layers" in changed and isinstance(overrides["num_layers"], int):
+            kinds = itertools.islice(itertools.cycle(known["attention_layers"]), max(overrides["num_layers"], 0))
+            options["attention_types"] = [[list(kinds), 1]]
+    return options | overrides
+
+
+def _with_version_4_rope(options: Options, model_type: str) -> Options:
+    """Both versions read version 4's names. Version 4 ignores `rope_parameters`, and silently uses theta 10,000."""
+    options = json.loads(json.dumps(options))
+    rope = options.pop("rope_parameters", None)
+    if isinstance(rope, dict):
+        if local := rope.get("sliding_attention"):
+            if local.get("rope_type", "default") != "default":
+                raise ModelError("The config's rope_parameters scale the sliding layers, which isn't supported.")
+            options |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+        rope = rope.get("full_attention", rope)
+        options |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        is_scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+        options["rope_scaling"] = options.get("rope_scaling") or (rope if is_scaled else None)
+    if model_type == "gpt_neox":
+        for usual, own in (("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")):
+            if usual in options:
+                options[own] = options.pop(usual)
+    return options
+
+
+def config_options(config: Config) -> Options:
+    """What `config.json` holds."""
+    return _with_version_4_rope(json.loads(config.to_json_string()), config.model_type)
+
+
+def write_config(folder: Path, config: Config, dtype: str = "float32") -> None:
+    ours = {"architectures": [family_of(config.model_type).architecture], "dtype": dtype}
+    write_json(folder / CONFIG, dict(sorted((config_options(config) | ours).items())))

@@ -1,0 +1,57 @@
+"""A folder or a Hub repository, and the files in it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flax_clm.errors import ModelError, one_line
+from flax_clm.formats.weights import FORMATS, INDEX, WeightFiles, shard_names
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    token: str | None = field(default=None, repr=False)
+    cache_dir: str | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def local_path(self) -> Path | None:
+        path = Path(self.name).expanduser()
+        return path if path.exists() else None
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return {"token": self.token, "cache_dir": self.cache_dir}
+
+    def file(self, name: str) -> Path | None:
+        """The file on this disk, downloaded if need be, or None if there is no such file."""
+        if folder := self.local_path:
+            return folder / name if (folder / name).is_file() else None
+        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
+            raise ModelError(f"The folder {self.name} doesn't exist.")
+        from transformers.utils import cached_file
+
+        try:
+            found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.hub_options)
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"{self.name} is no local folder, and the Hub didn't give its {name}. Check the name, and pass --token "
+                f"if it is private. ({one_line(error, 200)})"
+            ) from error
+        return Path(found) if found else None
+
+    def weights(self) -> WeightFiles:
+        for format in FORMATS:
+            if single := self.file(format):
+                return WeightFiles(format, (single,))
+            if index := self.file(format + INDEX):
+                return WeightFiles(format, tuple(self._shard(name, index) for name in shard_names(index)))
+        raise ModelError(f"{self} holds no weights: there is no {' or '.join(FORMATS)} in it.")
+
+    def _shard(self, name: str, index: Path) -> Path:
+        if shard := self.file(name):
+            return shard
+        raise ModelError(f"{self} lacks {name}, which its {index.name} lists.")

@@ -1,0 +1,235 @@
+"""Where a run starts: afresh, from its own newest checkpoint, or from the one named.
+
+docs/checkpoints.md has the rules.
+"""
+
+import dataclasses
+import logging
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flax_clm.arguments import TrainingArguments
+from flax_clm.checkpoint import Checkpoint
+from flax_clm.errors import CheckpointError
+from flax_clm.formats.files import json_checksum
+from flax_clm.models.config import DecoderConfig
+from flax_clm.models.families import Config, decoder_config
+from flax_clm.output_dir import OutputDir, step_of
+from flax_clm.pretrained.config import build_config, config_options, read_options
+from flax_clm.pretrained.location import Location
+
+logger = logging.getLogger(__name__)
+
+# Settings that are checksums, whose values would tell the user nothing.
+DATA, TOKENIZER, WEIGHTS = "training data", "tokenizer", "starting weights"
+DATA_FLAGS = (
+    "--max_train_samples",
+    "--append_eos",
+    "--keep_linebreaks",
+    "--validation_split_percentage under --do_eval",
+)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that decides which weights a run ends with."""
+
+    settings: dict[str, Any]
+    config: Config
+
+    def changed_settings(self, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+        saved = checkpoint.run.get("settings", {})
+        changed = {name: (saved[name], now) for name, now in self.settings.items() if saved.get(name, now) != now}
+        # `auto` may mean another type on other hardware, and a type by name may be the one that `auto` meant.
+        if not {"--dtype", "dtype"} <= changed.keys():
+            changed.pop("--dtype", None)
+        # Flags that shape the data matter only if they changed it, and then say why.
+        hidden = {"dtype", "blocks", *(() if DATA in changed else DATA_FLAGS)}
+        return {name: values for name, values in changed.items() if name not in hidden}
+
+    def changed_options(
+        self, checkpoint: Checkpoint, essence: Any = lambda config: config
+    ) -> dict[str, tuple[Any, Any]]:
+        """The config's options that differ, if the decoder's `essence` does."""
+        saved = build_config(read_options(Location(str(checkpoint.path))))
+        if essence(decoder_config(saved)) == essence(decoder_config(self.config)):
+            return {}
+        if saved.model_type != self.config.model_type:
+            return {"model_type": (saved.model_type, self.config.model_type)}
+        old, new = config_options(saved), config_options(self.config)
+        shared = sorted(old.keys() & new.keys() - {"architectures", "transformers_version", "dtype"})
+        return {name: (old[name], new[name]) for name in shared if old[name] != new[name]} or {"config": ("", "")}
+
+    def changes(self, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+        return self.changed_options(checkpoint) | self.changed_settings(checkpoint)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    resumed_from: dict[str, str] | None = None  # the --resume_from_checkpoint that this run has applied
+    changed: frozenset[str] = frozenset()
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def counters(self) -> dict[str, Any] | None:
+        return self.checkpoint.run.get("counters") if self.checkpoint else None
+
+
+def named_checkpoint(output: OutputDir, name: str) -> Checkpoint:
+    """What `--resume_from_checkpoint` stands for now: that folder, or what has been saved since it was applied."""
+    path = Path(name).expanduser()
+    try:
+        named: Checkpoint | CheckpointError = Checkpoint.read(path)
+    except CheckpointError as error:
+        named = error  # which is no matter if it was applied and then rotated out
+    for checkpoint in output.own_checkpoints[-1:]:
+        origin = checkpoint.run["resumed_from"] or {}
+        if (
+            origin == _origin(output, named)
+            if isinstance(named, Checkpoint)
+            else origin.get("path") == _relative(output, path)
+        ):
+            newest = _newest_whole(output, may_be_none=isinstance(named, Checkpoint))
+            if newest and newest.run["resumed_from"] == origin:
+                return newest
+    if isinstance(named, CheckpointError):
+        raise CheckpointError(f"--resume_from_checkpoint: {named} Name a checkpoint-STEP folder.")
+    named.verify()
+    return named
+
+
+def _relative(output: OutputDir, path: Path) -> str:
+    """A name for `path` that survives moving the output folder, if it lies inside."""
+    path, base = path.resolve(), output.path.resolve()
+    return str(path.relative_to(base) if path.is_relative_to(base) else path)
+
+
+def _origin(output: OutputDir, checkpoint: Checkpoint) -> dict[str, str]:
+    return {"path": _relative(output, checkpoint.path), "checksum": json_checksum(checkpoint.record)}
+
+
+def choose_start(output: OutputDir, args: TrainingArguments, identity: Identity, named: Checkpoint | None) -> Start:
+    return _from_named(output, args, identity, named) if named else _from_own(output, args, identity)
+
+
+def _from_own(output: OutputDir, args: TrainingArguments, identity: Identity) -> Start:
+    overwrite, afresh = (
+        args.overwrite_output_dir,
+        "Pass --overwrite_output_dir to start afresh, or use another --output_dir",
+    )
+    if output.finished and overwrite:
+        return Start()
+    if overwrite and output.own_checkpoints and (changed := identity.changed_settings(output.own_checkpoints[-1])):
+        return _overwriting(output, describe(changed))
+    newest = _newest_whole(output, may_be_none=overwrite and not output.run_id)
+    if newest is None:
+        if output.finished:
+            raise CheckpointError(f"{output.path} holds a finished run but none of its checkpoints. {afresh}.")
+        if not overwrite and any(checkpoint.run for checkpoint in output.checkpoints):
+            raise CheckpointError(f"{output.path} holds checkpoints of another run. {afresh}.")
+        return Start()
+
+    problem = describe(identity.changes(newest))
+    if not problem and not newest.has_optimizer and newest.step < newest.run["total_steps"]:
+        problem = "it was saved with --no_save_optimizer"
+    if problem and overwrite:
+        return _overwriting(output, problem)
+    if problem:
+        raise CheckpointError(
+            f"Can't continue exactly from {newest.path}: {problem}.\nPass --resume_from_checkpoint {newest.path} to "
+            "continue anyway, --overwrite_output_dir to start afresh, or another --output_dir."
+        )
+    return _continuing(newest)
+
+
+def _overwriting(output: OutputDir, reason: str) -> Start:
+    logger.warning(
+        "Starting afresh, and removing the unfinished run in %s after the first step: %s.", output.path, reason
+    )
+    return Start()
+
+
+def _continuing(checkpoint: Checkpoint) -> Start:
+    logger.info("Continuing from %s", checkpoint.path)
+    return Start(checkpoint, checkpoint.run["id"], checkpoint.run["resumed_from"])
+
+
+def _from_named(output: OutputDir, args: TrainingArguments, identity: Identity, named: Checkpoint) -> Start:
+    asked = Path(str(args.resume_from_checkpoint)).expanduser()
+    if differences := identity.changed_options(named, _architecture):
+        raise CheckpointError(f"{named.path} has another architecture: {describe(differences)}. Use its config.")
+    changed = identity.changes(named)
+    same_run = bool(named.run) and named.run["id"] == output.run_id
+    later = [checkpoint for checkpoint in output.checkpoints if checkpoint.step > named.step]
+
+    if named.path != asked:  # applied before, and this is what the run has saved since
+        if not changed:
+            return _continuing(named)
+        later = [named]
+    elif later and same_run and not changed and later[-1] in output.own_checkpoints:
+        newest = _newest_whole(output, may_be_none=True) or named
+        if newest.step <= named.step:
+            later = []  # all damaged, so this run replaces them
+        elif newest.has_optimizer and not identity.changes(newest):
+            return dataclasses.replace(_continuing(newest), resumed_from=_origin(output, named))
+    if later:
+        raise CheckpointError(
+            f"{output.path} holds {later[-1].path.name}, from a later step of another run or of other settings, which "
+            f"resuming from {asked} would lose.\n"
+            f"Use another --output_dir, or pass --resume_from_checkpoint {later[-1].path}."
+        )
+    if not same_run and (output.finished or output.own_checkpoints) and not args.overwrite_output_dir:
+        raise CheckpointError(f"{output.path} holds another run. Pass --overwrite_output_dir, or another --output_dir.")
+
+    logger.info("Continuing from %s", named.path)
+    if changed:
+        logger.warning("Changed since that checkpoint: %s.", describe(changed))
+    if not named.has_optimizer:
+        logger.warning("It was saved with --no_save_optimizer, so AdamW's moments start again from zero.")
+    start = Start(named, resumed_from=_origin(output, named), changed=frozenset(changed))
+    return dataclasses.replace(start, run_id=named.run["id"]) if same_run else start
+
+
+def _newest_whole(output: OutputDir, may_be_none: bool) -> Checkpoint | None:
+    """Damaged checkpoints are skipped, but never in favour of starting again from nothing."""
+    damage = {step_of(folder): error for folder, error in output.unreadable.items()}
+    found = None
+    for checkpoint in reversed(output.own_checkpoints):
+        if (error := checkpoint.damage()) is None:
+            found = checkpoint
+            break
+        damage[checkpoint.step] = error
+    if damage and not found and not may_be_none:
+        raise CheckpointError(
+            f"No checkpoint in {output.path} is whole: {damage[max(damage)]}\n"
+            "Restore one from a copy, or delete them to start again from step 0."
+        )
+    for step in sorted(damage):
+        if not found or step > found.step:
+            logger.warning("Skipping a checkpoint: %s", damage[step])
+    return found
+
+
+def _architecture(config: DecoderConfig) -> DecoderConfig:
+    """`config` without what only training sees."""
+    layers = [
+        dataclasses.replace(each, attention=dataclasses.replace(each.attention, dropout=0)) for each in config.layers
+    ]
+    rates = dict.fromkeys(("embedding_dropout", "residual_dropout", "activation_dropout", "init_std"), 0.0)
+    return dataclasses.replace(config, layers=tuple(layers), padding_id=None, residual_init_std=None, **rates)  # type: ignore[arg-type]
+
+
+def describe(changes: dict[str, tuple[Any, Any]]) -> str:
+    return "; ".join(
+        f"the content of the {name} differs"
+        if name in (DATA, TOKENIZER, WEIGHTS, "config")
+        else f"{name} was {old}, is now {new}"
+        for name, (old, new) in changes.items()
+    )

@@ -1,0 +1,211 @@
+"""A training run, made ready: its inputs, where it starts, its schedule, and how it is saved."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_clm import parallel
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.checkpoint import load_state, save_checkpoint
+from flax_clm.data.loader import BatchOrder, DataLoader
+from flax_clm.errors import CheckpointError
+from flax_clm.formats.files import file_checksum, json_checksum
+from flax_clm.inputs import Inputs, load_inputs
+from flax_clm.optimizer import create_learning_rate_fn, create_optimizer
+from flax_clm.output_dir import OutputDir, holds, step_of
+from flax_clm.resume import DATA, DATA_FLAGS, TOKENIZER, WEIGHTS, Identity, choose_start, named_checkpoint
+from flax_clm.train_state import TrainState
+
+logger = logging.getLogger(__name__)
+
+_MATHS = (
+    "learning_rate",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+    "warmup_steps",
+    "seed",
+    "dataloader_drop_last",
+)
+_BATCH = "the global batch size (devices x --per_device_train_batch_size x --gradient_accumulation_steps)"
+_ORDER_OF_BLOCKS = {DATA, "--block_size", "--shuffle", "--seed"}
+
+
+class Run:
+    """Building one writes nothing to the output folder."""
+
+    def __init__(self, model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> None:
+        self.args = args
+        self._arguments = model_args.public() | data_args.public() | args.public()
+        self.output = OutputDir(args.output_dir)
+        self.output.check_usable(model_args.cache_root, args.overwrite_output_dir)
+        parallel.start(model_args.cache_root)
+        named = named_checkpoint(self.output, args.resume_from_checkpoint) if args.resume_from_checkpoint else None
+        newest = next(reversed(self.output.own_checkpoints), None)
+        self.inputs = load_inputs(model_args, data_args, args, named=named, newest=newest)
+
+        assert self.inputs.train is not None
+        self.blocks = self.inputs.train
+        batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * jax.device_count()
+        seed = args.seed if data_args.shuffle else None
+        self.order = BatchOrder(len(self.blocks), batch_size, seed, args.dataloader_drop_last)
+
+        self._settings = self._current_settings(model_args, data_args)
+        if named is None:
+            self._settings[WEIGHTS] = self._weights_identity()
+        self.start = choose_start(self.output, args, Identity(self._settings, self.inputs.model.config), named)
+        if named and WEIGHTS in (saved := named.run.get("settings", {})):
+            self._settings[WEIGHTS] = saved[WEIGHTS]
+
+        self._rows_at_start = self._starting_position()
+        steps_left = self.order.steps_left(self._rows_at_start, args.num_train_epochs)
+        self.total_steps = args.max_steps if args.max_steps > 0 else self.start.step + steps_left
+        self.stops_early = args.stop_steps is not None and args.stop_steps <= self.total_steps
+        self.last_step = min(args.stop_steps or self.total_steps, self.total_steps)
+        self.learning_rate_fn = create_learning_rate_fn(self.total_steps, args.warmup_steps, args.learning_rate)
+        self._check_steps()
+        self._log_plan()
+
+    def _current_settings(self, model_args: ModelArguments, data_args: DataTrainingArguments) -> dict[str, Any]:
+        args, model = self.args, self.inputs.model
+        held_out = data_args.validation_split_percentage if args.do_eval and not data_args.validation_file else 0
+        shaping = (data_args.max_train_samples, data_args.append_eos, data_args.keep_linebreaks, held_out)
+        return {
+            **{f"--{name}": getattr(args, name) for name in _MATHS},
+            **dict(zip(DATA_FLAGS, shaping, strict=True)),
+            "--max_steps": max(args.max_steps, 0) or None,
+            "--num_train_epochs": None if args.max_steps > 0 else args.num_train_epochs,
+            "--dtype": args.dtype_name(model_args),
+            "dtype": np.dtype(model.decoder.dtype).name,
+            _BATCH: self.order.batch_size,
+            "--block_size": self.blocks.size,
+            "--shuffle": data_args.shuffle,
+            DATA: self.blocks.checksum,
+            "blocks": len(self.blocks),
+            TOKENIZER: None if model.tokenizer is None else json_checksum(model.tokenizer.get_vocab()),
+        }
+
+    def _weights_identity(self) -> str | None:
+        weights = self.inputs.weights
+        if weights is None:
+            return None
+        if weights.local_path is None:
+            return weights.name.lower()
+        if weights.local_path.resolve() == self.output.path.resolve():
+            return "."  # the finished model replaces them, so their content can't tell one run from another
+        return json_checksum([file_checksum(path) for path in weights.weights().paths])
+
+    def _starting_position(self) -> int:
+        checkpoint = self.start.checkpoint
+        if checkpoint is None or not self.start.changed & _ORDER_OF_BLOCKS:
+            return checkpoint.rows_consumed if checkpoint else 0
+        # The old position means nothing in the new order, and keeping it would skip blocks that were never seen.
+        epoch = checkpoint.rows_consumed // checkpoint.run["settings"]["blocks"]
+        logger.warning("The blocks or their order changed, so epoch %d starts again from its beginning.", epoch + 1)
+        return epoch * len(self.blocks)
+
+    def _check_steps(self) -> None:
+        if self.start.step > self.total_steps or (self.start.changed and self.start.step == self.total_steps):
+            raise CheckpointError(
+                f"The checkpoint is at step {self.start.step}, and this run ends at step {self.total_steps}. "
+                "Raise --max_steps or --num_train_epochs."
+            )
+        for folder in self.output.in_the_way(self.start.run_id, self.inputs.reads):
+            if self.start.step < step_of(folder) <= self.last_step and self.saves_at(step_of(folder)):
+                why = "reads" if any(holds(folder, path) for path in self.inputs.reads) else "didn't write"
+                raise CheckpointError(
+                    f"This run would overwrite {folder}, which it {why}. Move it, or use another --output_dir."
+                )
+
+    def _log_plan(self) -> None:
+        args = self.args
+        log_model(self.inputs, training=True)
+        logger.info(
+            "Data: %s tokens in %s blocks of %d; %d blocks an update, %s updates an epoch, %s in all",
+            *(f"{count:,}" for count in (len(self.blocks.ids), len(self.blocks))),
+            self.blocks.size,
+            self.order.batch_size,
+            *(f"{count:,}" for count in (self.order.steps_per_epoch, self.total_steps)),
+        )
+        if args.warmup_steps >= self.total_steps:
+            logger.warning(
+                "The warm-up of %d steps outlasts the run's %d, so the learning rate will reach only %.3g, not %g. "
+                "Lower --warmup_steps.",
+                args.warmup_steps,
+                self.total_steps,
+                self.learning_rate_fn(self.total_steps - 1),
+                args.learning_rate,
+            )
+
+    def starting_state(self) -> TrainState:
+        model, checkpoint = self.inputs.model, self.start.checkpoint
+        tx = create_optimizer(self.args, self.learning_rate_fn)
+        # Apart from the key of the fresh weights, which is PRNGKey(seed) = [0, seed].
+        dropout_rng = parallel.replicate(np.array([1, self.args.seed], np.uint32))
+
+        def create(params: Any, dropout_rng: Any) -> TrainState:
+            return TrainState.create(decoder=model.decoder, params=params, tx=tx, dropout_rng=dropout_rng)
+
+        if checkpoint:
+            state = load_state(checkpoint, jax.eval_shape(create, model.params, dropout_rng))
+            return state.replace(dropout_rng=dropout_rng) if "--seed" in self.start.changed else state
+        params = self.inputs.starting_params(self.args.seed)
+        # The weights are put in afterwards, since passing them through would copy them.
+        state = parallel.create_replicated(lambda *both: create(*both).replace(params=None), params, dropout_rng)
+        return state.replace(params=params)
+
+    def data_loader(self) -> DataLoader:
+        return DataLoader(
+            self.blocks, self.order, self.args.gradient_accumulation_steps, self._rows_at_start, repeat=True
+        )
+
+    def logs_at(self, step: int) -> bool:
+        return step % self.args.logging_steps == 0 or step == self.total_steps
+
+    def saves_at(self, step: int) -> bool:
+        return step % self.args.save_steps == 0 or step == self.last_step
+
+    def evaluates_at(self, step: int) -> bool:
+        """Apart from the evaluation at the end."""
+        return (
+            self.args.do_eval and step % (self.args.eval_steps or self.total_steps) == 0 and 0 < step < self.total_steps
+        )
+
+    def save(self, state: TrainState, rows_consumed: int, counters: dict[str, Any]) -> None:
+        run = {
+            "id": self.start.run_id,
+            "resumed_from": self.start.resumed_from,
+            "total_steps": self.total_steps,
+            "counters": counters,
+            "settings": self._settings,
+            "tokenizer_recipe": self.inputs.tokenizer_recipe,
+            "arguments": self._arguments,
+        }
+        folder = self.output.make_room(int(state.step))
+        checkpoint = save_checkpoint(
+            folder,
+            state,
+            self.inputs.model,
+            rows_consumed=rows_consumed,
+            save_optimizer=self.args.save_optimizer,
+            run=run,
+        )
+        self.output.add(checkpoint, self.args.save_total_limit)
+
+
+def log_model(inputs: Inputs, training: bool) -> None:
+    model, devices = inputs.model, jax.devices()
+    logger.info(
+        "Model: %s with %s parameters, %s, computing in %s on %d x %s",
+        model.config.model_type,
+        f"{model.parameter_count:,}",
+        f"from {inputs.weights}" if inputs.weights else "from scratch",
+        np.dtype(model.decoder.dtype).name,
+        len(devices),
+        devices[0].device_kind,
+    )
+    logger.info("Attention: %s, since %s", *model.decoder.attention_kernel(training))

@@ -1,0 +1,91 @@
+"""One update, and one batch of evaluation.
+
+A batch holds `input_ids` and, optionally, `labels` of the same shape, in which -100 marks a token that isn't
+predicted. Both are [rows, tokens], or [micro-batches, rows, tokens] to accumulate. Losses and gradients are summed
+over every micro-batch and device and divided once, so that each target weighs the same however rows are spread.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from flax_clm.models.decoder import Decoder, Params, output_head
+from flax_clm.ops.loss import IGNORED, fused_loss
+from flax_clm.optimizer import with_schedule_at
+from flax_clm.train_state import TrainState
+
+Batch = Mapping[str, jax.Array]
+Metrics = dict[str, jax.Array]
+
+
+def summed_loss(
+    decoder: Decoder, params: Params, input_ids: jax.Array, targets: jax.Array, dropout_rng: jax.Array | None = None
+) -> jax.Array:
+    hidden = decoder.apply({"params": params}, input_ids, dropout_rng, method=Decoder.hidden_states)
+    assert isinstance(hidden, jax.Array)
+    with jax.named_scope("loss"):
+        flat = hidden.reshape(-1, hidden.shape[-1])
+        return fused_loss(flat, output_head(params), targets.reshape(-1), decoder.config.logit_softcap)
+
+
+def _inputs_and_targets(batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """Both as [micro-batches, rows, tokens]. The last position has no target, but keeps the kernels' shapes round."""
+    shape = (-1, *batch["input_ids"].shape[-2:])
+    labels = batch.get("labels", batch["input_ids"]).reshape(shape).astype(jnp.int32)
+    targets = jnp.pad(labels[..., 1:], ((0, 0), (0, 0), (0, 1)), constant_values=IGNORED)
+    return batch["input_ids"].reshape(shape), targets
+
+
+def _sum_over(axis_name: str | None, tree: Any) -> Any:
+    return jax.lax.psum(tree, axis_name) if axis_name else tree
+
+
+def train_step(state: TrainState, batch: Batch, axis_name: str | None = "batch") -> tuple[TrainState, Metrics]:
+    """The state after one update, and the batch's mean `loss`, its `targets` and its `grad_norm` before clipping."""
+    input_ids, targets = _inputs_and_targets(batch)
+    rng = jax.random.fold_in(state.dropout_rng, state.step)
+    rng = jax.random.fold_in(rng, jax.lax.axis_index(axis_name) if axis_name else 0)
+    # The loss scale is sized for a mean, and this is a sum.
+    scale = 1.0 if state.loss_scale is None else state.loss_scale.scale / input_ids[0].size
+
+    def loss_and_grads(index: Any) -> tuple[jax.Array, Params]:
+        key = jax.random.fold_in(rng, index)
+        loss, pull_back = jax.vjp(
+            lambda params: summed_loss(state.decoder, params, input_ids[index], targets[index], key), state.params
+        )
+        return loss, pull_back(jnp.asarray(scale, jnp.float32))[0]
+
+    if len(input_ids) == 1:
+        totals = loss_and_grads(0)
+    else:
+        totals, _ = jax.lax.scan(
+            lambda totals, index: (optax.tree.add(totals, loss_and_grads(index)), None),
+            (jnp.zeros(()), optax.tree.zeros_like(state.params)),
+            jnp.arange(len(input_ids)),
+        )
+    (loss, grads), count = _sum_over(axis_name, (totals, jnp.sum(targets != IGNORED)))
+    divisor = jnp.maximum(count, 1)
+    grads = optax.tree.scale(1 / (divisor * scale), grads)
+    metrics = {"loss": loss / divisor, "targets": count, "grad_norm": optax.tree.norm(grads)}
+
+    with jax.named_scope("update"):
+        updated = state.apply_gradients(grads=grads)
+    if state.loss_scale is None:
+        return updated, metrics
+
+    # An update that overflowed is left out. It still counts as a step, so the schedule moves on.
+    finite = jnp.isfinite(metrics["grad_norm"])
+    skipped = state.replace(step=updated.step, opt_state=with_schedule_at(state.opt_state, updated.step))
+    updated = optax.tree.where(finite, updated, skipped).replace(loss_scale=state.loss_scale.after(finite))
+    return updated, metrics | {"loss_scale": state.loss_scale.scale}
+
+
+def eval_step(state: TrainState, batch: Batch, axis_name: str | None = "batch") -> Metrics:
+    """The batch's mean `loss` without dropout, and its number of `targets`."""
+    input_ids, targets = _inputs_and_targets(batch)
+    loss = summed_loss(state.decoder, state.params, input_ids.reshape(-1, input_ids.shape[-1]), targets)
+    loss, count = _sum_over(axis_name, (loss, jnp.sum(targets != IGNORED)))
+    return {"loss": loss / jnp.maximum(count, 1), "targets": count}
