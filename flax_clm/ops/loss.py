@@ -102,7 +102,7 @@ def _forward(
     narrow = head._replace(weight=head.weight.astype(hidden.dtype))
     lift = _lift(hidden)
 
-    def add_chunk(d_head: Head, chunk: Any) -> tuple[Head, tuple[jax.Array, jax.Array]]:
+    def add_chunk(d_head: Head, chunk: Any) -> tuple[Head, Any]:
         states, states_by_channel, labels = chunk
         loss, d_logits = _chunk_loss(states, narrow, labels, vocab, softcap)
         d_logits = (d_logits * lift).astype(states.dtype)

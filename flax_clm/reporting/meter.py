@@ -1,7 +1,6 @@
 """Follows the steps that the devices have finished, without holding up those that they haven't."""
 
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -10,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from tqdm.auto import tqdm
 
 from flax_clm.errors import TrainingError
+from flax_clm.reporting.progress import ProgressBar
 
 _SMALLEST_LOSS_SCALE = 2.0**-8
 
@@ -43,11 +42,11 @@ class Meter:
     def __init__(self, step: int, total_steps: int, saved: dict[str, Any] | None) -> None:
         self.run = Counters(**saved["run"]) if saved else Counters()
         self.period = Counters(**saved["period"]) if saved else Counters()  # since the last record
-        self._step, self._total_steps = step, total_steps
+        self._step = step
         self._pending: deque[tuple[dict[str, Any], int]] = deque()
         self._latest: dict[str, float] = {}
         self._clock = time.perf_counter()
-        self._bar: Any = None
+        self._bar = ProgressBar(step, total_steps)
 
     def counters(self) -> dict[str, Any]:
         return {"run": dict(vars(self.run)), "period": dict(vars(self.period))}
@@ -81,7 +80,7 @@ class Meter:
         self._clock = now
         self.run.add(step)
         self.period.add(step)
-        self._show()
+        self._bar.advance(f"loss {latest['loss']:.3f}, {self.period.tokens_per_second:,.0f} tokens/s")
 
     def _check_finite(self) -> None:
         loss, norm, scale = self._latest["loss"], self._latest["grad_norm"], self._latest.get("loss_scale")
@@ -93,23 +92,6 @@ class Meter:
         raise TrainingError(
             f"Stopped: the {what} at step {self._step}, not finite. Those weights weren't saved. {remedy}."
         )
-
-    def _show(self) -> None:
-        status = f"loss {self._latest['loss']:.3f}, {self.period.tokens_per_second:,.0f} tokens/s"
-        if self._bar is None:
-            self._bar = tqdm(
-                desc="Training",
-                initial=self._step,
-                total=self._total_steps,
-                postfix=status,
-                mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
-                smoothing=0,  # finished steps are seen in bursts
-                dynamic_ncols=True,
-                bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
-            )
-        else:
-            self._bar.set_postfix_str(status, refresh=False)
-            self._bar.update()
 
     def record(self, learning_rate: float, epoch: float) -> dict[str, Any]:
         """The training record for the steps since the last one."""
@@ -138,5 +120,4 @@ class Meter:
         }
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()

@@ -1,0 +1,68 @@
+import os
+import tempfile
+
+import pytest
+
+# Before any test imports JAX or huggingface_hub, which read these once. Slow tests need the Hub and its cache.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+_scratch = tempfile.TemporaryDirectory(prefix="flax_clm-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _scratch.name)
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "not slow":
+        os.environ["HF_HOME"] = _scratch.name
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `flax-clm` in this process, and returns its exit status and what it printed."""
+    from flax_clm.cli import main
+    from tests.helpers import Outcome
+
+    def run(*argv, command="train"):
+        capsys.readouterr()
+        status = main([command, *map(str, argv)])
+        printed = capsys.readouterr()
+        return Outcome(status, printed.out, printed.err)
+
+    return run
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    from tests.helpers import sample_text
+
+    path = tmp_path / "train.txt"
+    path.write_text(sample_text(0, 400))
+    return path
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def flags(text_file, out):
+    """A run of 6 steps on a tiny model with dropout. Flags added after these take precedence."""
+    from tests.helpers import TINY_GPT2, TOKENIZER
+
+    return [
+        *("--model_type", "gpt2", "--config_overrides", TINY_GPT2, "--tokenizer_name", TOKENIZER),
+        *("--train_file", text_file, "--block_size", 16, "--output_dir", out, "--do_train"),
+        *("--per_device_train_batch_size", 4, "--learning_rate", 1e-2, "--max_steps", 6),
+        *("--save_steps", 2, "--logging_steps", 1),
+    ]
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    from tests.helpers import TOKENIZER
+
+    return AutoTokenizer.from_pretrained(TOKENIZER)

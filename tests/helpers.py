@@ -1,0 +1,128 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import serialization
+from flax.traverse_util import flatten_dict
+
+from flax_clm.models.decoder import Decoder, init_params
+from flax_clm.models.families import decoder_config
+from flax_clm.pretrained.config import build_config
+from flax_clm.pretrained.model import PretrainedModel
+
+ROOT = Path(__file__).parent.parent
+PREDECESSOR = ROOT / "tests" / "fixtures" / "predecessor"
+TOKENIZER = PREDECESSOR / "tokenizer"
+TINY_GPT2 = "n_layer=1,n_embd=16,n_head=2,n_positions=32"
+
+_SHAPE = {"vocab_size": 97, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 64}
+_SHAPE |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GPT2 = _SHAPE | {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+_LLAMA = _SHAPE | {"model_type": "llama", "intermediate_size": 48, "num_key_value_heads": 2}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+# Each family, and each option that changes its maths. Windows are shorter than the tests' sequences.
+VARIANTS = {
+    "gpt2": _GPT2,
+    "gpt2-options": _GPT2
+    | {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 32}
+    | {"tie_word_embeddings": False, "activation_function": "relu"},
+    "gpt_neo": _SHAPE
+    | {"model_type": "gpt_neo", "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 4},
+    "llama": _LLAMA,
+    "llama-3": _LLAMA
+    | {"tie_word_embeddings": True, "rope_theta": 500.0, "head_dim": 16, "pad_token_id": 3}
+    | {"rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 32}},
+    "llama-biases": _LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+}
+
+
+def tiny_model(variant, dtype=np.float32, noise=0.0, **options):
+    """Fresh weights, plus normal `noise` on every one of them."""
+    config = build_config(VARIANTS[variant] | options)
+    decoder = Decoder(decoder_config(config), np.dtype(dtype))
+    params = jax.jit(init_params, static_argnums=0)(decoder.config, jax.random.PRNGKey(0))
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda x: np.asarray(x) + np.float32(noise) * rng.standard_normal(x.shape, np.float32), params
+    )
+    return PretrainedModel(config, decoder, params)
+
+
+def random_ids(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 97, shape, np.int32)
+
+
+def sample_text(seed, words):
+    rng = random.Random(seed)
+    choices = ["the ", "king ", "shall ", "not ", "speak, ", "my ", "lord.\n", "and ", "thou ", "art\n\n"]
+    return "".join(rng.choices(choices, k=words))
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    log: str
+
+    def ok(self):
+        assert self.status == 0, self.log
+        return self
+
+    def refused(self, *words):
+        """A failure whose message is at most two lines, and holds each of `words`."""
+        assert self.status != 0, self.log
+        assert "Traceback" not in self.log, self.log
+        message = self.log[self.log.index("Error: ") :].strip()
+        assert len(message.splitlines()) <= 2, message
+        for word in words:
+            assert str(word) in message, message
+        return self
+
+
+def script_command(*argv):
+    return [sys.executable, str(ROOT / "run_clm_flax.py"), *map(str, argv)]
+
+
+def run_script(*argv, devices=1, **environment):
+    """`python run_clm_flax.py` in a new process, on simulated devices."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | environment
+    done = subprocess.run(script_command(*argv), env=environment, capture_output=True, text=True, timeout=900)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def records(folder, having="step"):
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if having in record]
+
+
+def untimed_records(folder):
+    timed = ("train_time", "train_tokens_per_second")
+    return [{name: value for name, value in record.items() if name not in timed} for record in records(folder)]
+
+
+def flax_arrays(path):
+    """A msgpack file as Flax itself reads it."""
+    return flatten_dict(serialization.msgpack_restore(path.read_bytes()), sep="/")
+
+
+def checkpoint_steps(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
+
+
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(first, second):
+    """Bit for bit: the finished model, the last checkpoint's optimizer, and every record."""
+    last = f"checkpoint-{checkpoint_steps(first)[-1]}"
+    for name in ("model.safetensors", f"{last}/flax_model.msgpack", f"{last}/opt_state.msgpack"):
+        assert (first / name).read_bytes() == (second / name).read_bytes(), name
+    assert untimed_records(first) == untimed_records(second)

@@ -1,0 +1,76 @@
+import jax
+import numpy as np
+import pytest
+import transformers
+from safetensors.numpy import load_file
+
+from flax_clm import load_pretrained, save_pretrained
+from flax_clm.models.conversion import to_tensors
+from flax_clm.ops.loss import IGNORED
+from flax_clm.steps import summed_loss
+from tests.helpers import VARIANTS, random_ids, tiny_model
+
+torch = pytest.importorskip("torch")
+
+
+def torch_model(variant, noise=0.0, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**(VARIANTS[variant] | options))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for weight in model.parameters():
+        weight.data += noise * torch.randn_like(weight)
+    return model
+
+
+def as_saved(model, folder):
+    model.save_pretrained(folder)
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_gradients_and_export(tmp_path, variant):
+    reference, ids = torch_model(variant, noise=0.3), random_ids(2, 40)
+    ids[0, 5] = reference.config.pad_token_id or 0
+    original = as_saved(reference, tmp_path / "theirs")
+    wanted = reference(torch.tensor(ids), labels=torch.tensor(ids).long())
+    model = load_pretrained(tmp_path / "theirs", dtype="float32")
+    np.testing.assert_allclose(model(ids), wanted.logits.detach(), atol=1e-4, rtol=0)
+
+    save_pretrained(model, tmp_path / "ours")
+    exported, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "ours", output_loading_info=True, attn_implementation="eager"
+    )
+    assert not any(report.values()), report
+    assert torch.equal(exported(torch.tensor(ids)).logits, wanted.logits)
+    np.testing.assert_equal(load_file(tmp_path / "ours" / "model.safetensors"), original)
+    (tmp_path / "ours" / "model.safetensors").unlink()
+    jax.tree.map(np.testing.assert_array_equal, load_pretrained(tmp_path / "ours").params, model.params)
+
+    wanted.loss.backward()
+    for weight in reference.parameters():
+        weight.data = weight.grad
+    gradients = as_saved(reference, tmp_path / "gradients")
+    targets = np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
+    ours = jax.jit(jax.grad(lambda params: summed_loss(model.decoder, params, ids, targets) / 78))(model.params)
+    for name, gradient in to_tensors(ours, model.decoder.config, "torch").items():
+        np.testing.assert_allclose(gradient.read(), gradients[name], atol=1e-4, rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if "-" not in name or name == "llama-3"])
+def test_fresh_weights_are_drawn_as_in_transformers(tmp_path, variant):
+    wanted, model = as_saved(torch_model(variant), tmp_path), tiny_model(variant)
+    for name, tensor in to_tensors(model.params, model.decoder.config, "torch").items():
+        ours, theirs = tensor.read(), wanted[name]
+        assert ours.std() == pytest.approx(theirs.std(), rel=0.15), name
+        assert ours.mean() == pytest.approx(theirs.mean(), abs=0.005), name
+        np.testing.assert_array_equal(ours == 0, theirs == 0)
+
+
+def test_sharded_bfloat16_files_give_float32_weights(tmp_path):
+    reference, ids = torch_model("llama", noise=0.3).bfloat16(), random_ids(1, 20)
+    reference.save_pretrained(tmp_path, max_shard_size="10KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    model = load_pretrained(tmp_path, dtype="float32")
+    assert {leaf.dtype for leaf in jax.tree.leaves(model.params)} == {np.dtype("float32")}
+    widened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    np.testing.assert_allclose(model(ids), widened(torch.tensor(ids)).logits.detach(), atol=1e-4, rtol=0)

@@ -1,0 +1,82 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from flax_clm.ops.attention import AttentionSpec, choose_kernel, cudnn_attention, plain_attention, splash_attention
+
+
+def by_formula(q, k, v, spec):
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * spec.scale
+    if spec.softcap:
+        scores = spec.softcap * jnp.tanh(scores / spec.softcap)
+    ones = np.ones((q.shape[1],) * 2, bool)
+    visible = np.tril(ones) & ~np.tril(ones, -(spec.window or q.shape[1]))
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), v)
+
+
+def assert_same_function(first, second, spec, length, head_dim=8):
+    rng = np.random.default_rng(0)
+    q, k, v, d_out = (rng.standard_normal((2, length, heads, head_dim), np.float32) for heads in (4, 2, 2, 4))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def value_and_gradients(form, *inputs):
+        value, pull_back = jax.vjp(lambda *qkv: form(*qkv, spec), *inputs)
+        return value, *pull_back(d_out)
+
+    with jax.default_matmul_precision("highest"):
+        for got, wanted in zip(value_and_gradients(first, q, k, v), value_and_gradients(second, q, k, v), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+SPECS = [AttentionSpec(0.125), AttentionSpec(0.3, window=4), AttentionSpec(0.2, window=200, softcap=2.0)]
+
+
+@pytest.mark.parametrize(("spec", "length"), list(zip(SPECS, [300, 600, 1100], strict=True)))
+def test_plain_matches_the_formula_across_query_blocks(spec, length):
+    assert_same_function(plain_attention, by_formula, spec, length)
+
+
+@pytest.mark.parametrize(("spec", "length"), list(zip(SPECS, [256, 100, 300], strict=True)))
+def test_splash_matches_plain_forward_and_backward(spec, length):
+    assert_same_function(functools.partial(splash_attention, interpret=True), plain_attention, spec, length, 64)
+
+
+@pytest.mark.parametrize("spec", SPECS[:2])
+def test_the_cudnn_call_describes_the_same_function(spec):
+    assert_same_function(functools.partial(cudnn_attention, implementation="xla"), plain_attention, spec, 40)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.parametrize("spec", SPECS[:2])
+def test_cudnn_matches_plain(spec):
+    q, k, v = jax.random.normal(jax.random.PRNGKey(0), (3, 2, 256, 4, 64), jnp.bfloat16)
+    wanted = plain_attention(*(x.astype(jnp.float32) for x in (q, k, v)), spec)
+    np.testing.assert_allclose(cudnn_attention(q, k, v, spec).astype(jnp.float32), wanted, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "head_dim", "hardware", "kernel", "reason"),
+    [
+        ({}, "float32", 64, ("cpu",), "plain", "CPU"),
+        ({"window": 8, "softcap": 50.0}, "bfloat16", 64, ("tpu",), "splash", "TPU"),
+        ({"dropout": 0.1}, "bfloat16", 64, ("tpu",), "plain", "dropout"),
+        ({}, "float16", 64, ("tpu",), "plain", "float16"),
+        ({"window": 8}, "bfloat16", 64, ("gpu", 9.0), "cudnn", "GPU"),
+        ({}, "float16", 256, ("gpu", 9.0), "cudnn", "GPU"),
+        ({}, "bfloat16", 256, ("gpu", 8.0), "plain", "size 256"),
+        ({}, "bfloat16", 20, ("gpu", 9.0), "plain", "size 20"),
+        ({}, "float32", 64, ("gpu", 9.0), "plain", "float32"),
+        ({}, "float16", 64, ("gpu", 7.5), "plain", "Ampere"),
+        ({"dropout": 0.1}, "bfloat16", 64, ("gpu", 9.0), "plain", "dropout"),
+        ({"softcap": 50.0}, "bfloat16", 64, ("gpu", 9.0), "plain", "soft-capping"),
+        ({"alibi": True}, "bfloat16", 64, ("gpu", 9.0), "plain", "ALiBi"),
+    ],
+)
+def test_kernel_choice(options, dtype, head_dim, hardware, kernel, reason):
+    chosen, why = choose_kernel(AttentionSpec(1.0, **options), np.dtype(dtype), head_dim, *hardware)
+    assert chosen == kernel
+    assert reason in why

@@ -1,0 +1,41 @@
+"""Real models from the Hub, against PyTorch."""
+
+import json
+
+import pytest
+import transformers
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def english(tmp_path):
+    """Prose that comes with Python."""
+    from pydoc_data.topics import topics
+
+    path = tmp_path / "english.txt"
+    path.write_text("\n".join(topics[name] for name in ("execmodel", "naming", "objects", "types", "specialnames")))
+    return path
+
+
+def pytorch_loss(name, path, blocks):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(path.read_text())["input_ids"]
+    batch = torch.tensor(ids[: blocks * 256]).view(blocks, 256)
+    with torch.no_grad():
+        return model(batch, labels=batch).loss.item()
+
+
+def eval_loss(out):
+    return json.loads((out / "eval_results.json").read_text())["eval_loss"]
+
+
+def test_a_fine_tuned_model_has_the_same_loss_in_pytorch(cli, english, out):
+    cli(
+        *("--model_name_or_path", "EleutherAI/gpt-neo-125m", "--train_file", english, "--do_train", "--do_eval"),
+        *("--block_size", 256, "--per_device_train_batch_size", 2, "--max_steps", 4, "--warmup_steps", 1),
+        *("--validation_split_percentage", 20, "--max_eval_samples", 4, "--output_dir", out),
+    ).ok()
+    assert eval_loss(out) == pytest.approx(pytorch_loss(out, english, 4), abs=1e-4)
+    assert eval_loss(out) < pytorch_loss("EleutherAI/gpt-neo-125m", english, 4)
