@@ -25,6 +25,11 @@ _SHAPE = {"vocab_size": 97, "bos_token_id": 0, "eos_token_id": 0, "max_position_
 _SHAPE |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GPT2 = _SHAPE | {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 _LLAMA = _SHAPE | {"model_type": "llama", "intermediate_size": 48, "num_key_value_heads": 2}
+_NEOX = _SHAPE | {"model_type": "gpt_neox", "intermediate_size": 48}
+_FAIRSEQ = _SHAPE | {"ffn_dim": 48, "dropout": 0.0, "attention_dropout": 0.0}
+_GEMMA = _LLAMA | {"head_dim": 16, "pad_token_id": 1}
+_GEMMA2 = _GEMMA | {"sliding_window": 5, "query_pre_attn_scalar": 12}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 # Each family, and each option that changes its maths. Windows are shorter than the tests' sequences.
@@ -41,6 +46,23 @@ VARIANTS = {
     | {"rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 32}},
     "llama-biases": _LLAMA
     | {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "gptj": _GPT2 | {"model_type": "gptj", "rotary_dim": 4},
+    "gpt_neox": _NEOX | {"rotary_pct": 0.5, "rotary_emb_base": 500},
+    "gpt_neox-serial": _NEOX | {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True},
+    # Six heads, since ALiBi treats those beyond a power of two differently.
+    "bloom": _SHAPE | {"model_type": "bloom", "hidden_size": 48, "num_attention_heads": 6},
+    "opt": _FAIRSEQ | {"model_type": "opt"},
+    "opt-350m": _FAIRSEQ | {"model_type": "opt", "do_layer_norm_before": False, "word_embed_proj_dim": 16},
+    "opt-bare": _FAIRSEQ | {"model_type": "opt", "_remove_final_layer_norm": True, "enable_bias": False},
+    "xglm": _FAIRSEQ | {"model_type": "xglm"},
+    "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 5},
+    "qwen2": _LLAMA | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 16, "rope_theta": 100.0, "rope_scaling": _YARN},
+    "gemma": _GEMMA | {"model_type": "gemma"},
+    "gemma2": _GEMMA2 | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA2
+    | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "rope_theta": 900.0, "rope_local_base_freq": 50.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
 }
 
 

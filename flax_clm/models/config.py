@@ -9,13 +9,15 @@ import jax
 
 from flax_clm.ops.attention import AttentionSpec
 
+_exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 
 # Under transformers' names.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _exact_gelu,
     "gelu_fast": _tanh_gelu,
     "gelu_new": _tanh_gelu,
+    "gelu_python": _exact_gelu,
     "gelu_pytorch_tanh": _tanh_gelu,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,

@@ -1,3 +1,5 @@
+import copy
+
 import jax
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ torch = pytest.importorskip("torch")
 
 def torch_model(variant, noise=0.0, **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**(VARIANTS[variant] | options))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(VARIANTS[variant] | options))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for weight in model.parameters():
         weight.data += noise * torch.randn_like(weight)

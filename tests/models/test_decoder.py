@@ -37,7 +37,7 @@ def test_rotary_angles_stay_exact_in_bfloat16():
 @pytest.mark.parametrize(
     ("variant", "options", "named"),
     [
-        ("gpt2", {"model_type": "bert"}, "gpt2, gpt_neo"),
+        ("gpt2", {"model_type": "bert"}, "gpt2, gpt_neo, gpt_neox"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"activation_function": "mish"}, "mish"),
         ("gpt2", {"attn_pdrop": 1.0}, "attn_pdrop"),
