@@ -1,8 +1,11 @@
 """Every setting of a run. The command line's flags are these fields, and each is checked once, here."""
 
+import contextlib
 import dataclasses
+import json
 import math
 import os
+import typing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,14 +20,34 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default=default, repr=not rules.get("secret"), metadata={"help": help, **rules})
 
 
+def value_type(field: dataclasses.Field) -> Any:
+    return (typing.get_args(field.type) or [field.type])[0]
+
+
+def _typed(field: dataclasses.Field, value: Any) -> Any:
+    """`value` as the field's own type, from a path, a NumPy scalar or 2.0 for 2."""
+    kind = value_type(field)
+    if field.name == "config_overrides" and isinstance(value, dict):
+        return overrides_text(value)
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if kind is not str and not isinstance(value, str) and (kind is float or kind(value) == value):
+            return kind(value)
+    raise ArgumentError(f"--{field.name} must be of type {kind.__name__}, not {type(value).__name__}.")
+
+
+def overrides_text(overrides: dict[str, Any]) -> str:
+    return ",".join(f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in overrides.items())
+
+
 class _Arguments:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            value, rules = getattr(self, field.name), field.metadata
-            if isinstance(value, os.PathLike):
-                setattr(self, field.name, os.fspath(value))
-            if value is None:
+            if getattr(self, field.name) is None and field.default is None:
                 continue
+            value, rules = _typed(field, getattr(self, field.name)), field.metadata
+            setattr(self, field.name, value)
             if isinstance(value, float) and not math.isfinite(value):
                 raise ArgumentError(f"--{field.name} must be a finite number, not {value}.")
             if "at_least" in rules and value < rules["at_least"]:
@@ -45,6 +68,7 @@ class ModelArguments(_Arguments):
     """Model and tokenizer"""
 
     model_name_or_path: str | None = flag(None, "Hub name or folder of the weights to start from.")
+    model_revision: str | None = flag(None, "Branch, tag or commit of that Hub repository.")
     model_type: str | None = flag(None, "Family of a model to train from scratch, such as gpt2, gpt_neo or llama.")
     config_name: str | None = flag(None, "Hub name, folder or file of the config, if not the model's own.")
     config_overrides: str | None = flag(None, "Changes to the config, as in n_layer=4,attn_pdrop=0.")
@@ -52,6 +76,7 @@ class ModelArguments(_Arguments):
     tokenizer_vocab_size: int | None = flag(
         None, "Train a byte-level BPE tokenizer of this size on the training text.", at_least=257
     )
+    resize_token_embeddings: bool = flag(False, "Grow the model's vocabulary to fit a tokenizer with added tokens.")
     use_fast_tokenizer: bool = flag(True, "Use the tokenizer's Rust form. Few have another in transformers 5.")
     cache_dir: str | None = flag(None, "Where downloads, tokenised text and compiled programs are kept.")
     dtype: str = flag(
@@ -64,6 +89,8 @@ class ModelArguments(_Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.model_revision and not self.model_name_or_path:
+            raise ArgumentError("--model_revision needs --model_name_or_path.")
         if self.tokenizer_vocab_size and (self.tokenizer_name or self.model_name_or_path):
             other = "--tokenizer_name" if self.tokenizer_name else "--model_name_or_path"
             raise ArgumentError(f"--tokenizer_vocab_size trains a new tokenizer, but {other} brings one. Drop one.")
@@ -129,9 +156,11 @@ class TrainingArguments(_Arguments):
     adam_beta2: float = flag(0.999, "Decay of AdamW's second moment.", at_least=0, below=1)
     adam_epsilon: float = flag(1e-8, "Added to AdamW's denominator.", at_least=1e-37)
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 for no clipping.", at_least=0)
-    num_train_epochs: float = flag(3.0, "Passes over the data; may be a fraction.", at_least=0)
-    max_steps: int = flag(-1, "Updates to make. If positive, it overrides --num_train_epochs.", at_least=-1)
-    warmup_steps: int = flag(0, "Updates over which the rate rises from 0.", at_least=0)
+    num_train_epochs: float = flag(3.0, "Passes over the data; may be a fraction.", at_least=0, below=10**6)
+    max_steps: int = flag(
+        -1, "Updates to make. If positive, it overrides --num_train_epochs.", at_least=-1, below=2**31
+    )
+    warmup_steps: int = flag(0, "Updates over which the rate rises from 0.", at_least=0, below=2**31)
     stop_steps: int | None = flag(None, "Save a checkpoint and stop at this step; the schedule stays.", at_least=1)
     logging_steps: int = flag(500, "Updates between records of the training loss.", at_least=1)
     eval_steps: int | None = flag(None, "Updates between evaluations. There is always one at the end.", at_least=1)
@@ -141,6 +170,13 @@ class TrainingArguments(_Arguments):
     seed: int = flag(42, "Seed of the fresh weights, the order of the data and dropout.", at_least=0, below=2**32)
     bf16: bool = flag(False, "The same as --dtype bfloat16.")
     fp16: bool = flag(False, "The same as --dtype float16.")
+    push_to_hub: bool = flag(False, "Push the model to the Hub at each save and at the end.")
+    hub_model_id: str | None = flag(None, "The repository to push to. By default the output folder's name.")
+    hub_revision: str | None = flag(None, "The branch to push to.")
+    hub_token: str | None = flag(
+        None, "Token with write access. By default --token, HF_TOKEN or your login.", secret=True
+    )
+    hub_private_repo: bool = flag(True, "Make a new repository private.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

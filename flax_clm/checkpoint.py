@@ -3,8 +3,10 @@
 `training_state.json` is written last and commits the checkpoint. Without it, a folder counts for nothing.
 """
 
+import contextlib
 import dataclasses
 import os
+import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,17 +22,28 @@ from flax_clm import parallel
 from flax_clm.errors import CheckpointError, ModelError, TrainingError, one_line
 from flax_clm.formats import flax_msgpack
 from flax_clm.formats.arrays import LazyArray
-from flax_clm.formats.files import file_checksum, json_checksum, make_durable, read_json, write_json
-from flax_clm.formats.weights import MSGPACK, nested
-from flax_clm.models.config import DecoderConfig
-from flax_clm.models.conversion import from_tensors, to_tensors
+from flax_clm.formats.files import (
+    DRAFT,
+    draft_folder,
+    file_checksum,
+    files_in,
+    json_checksum,
+    make_durable,
+    move_in,
+    read_json,
+    write_json,
+)
+from flax_clm.formats.old_optimizer import read_old_optimizer
+from flax_clm.formats.weights import nested, write_msgpack
+from flax_clm.models.conversion import from_tensors, to_devices, to_tensors
 from flax_clm.optimizer import with_schedule_at
-from flax_clm.pretrained.location import Location
-from flax_clm.pretrained.model import PretrainedModel, load_params, write_flax_model
+from flax_clm.pretrained.location import STATE, Location
+from flax_clm.pretrained.model import PretrainedModel, write_description
 from flax_clm.train_state import LossScale, TrainState
 
 FORMAT_VERSION = 1
-STATE, OPTIMIZER = "training_state.json", "opt_state.msgpack"
+OPTIMIZER = "opt_state.msgpack"
+_UNCOMMITTED = ".flax_clm-uncommitted.json"  # the state's name while files come or go; it lists them
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, directory: str | os.PathLike) -> "Checkpoint":
-        path = Path(directory)
+        path = Path(directory).expanduser()
         if not (path / STATE).is_file():
             cause = f"has no {STATE}, so it isn't a whole checkpoint" if path.is_dir() else "doesn't exist"
             raise CheckpointError(f"{path} {cause}.")
@@ -50,18 +63,51 @@ class Checkpoint:
             record = dict(read_json(path / STATE))
         except (ValueError, TypeError) as error:
             raise CheckpointError(f"{path / STATE} is damaged: {one_line(error)}.") from error
+        if record.keys() == {"step"}:
+            return cls._read_predecessors(path, record["step"])
         if isinstance(record.get("format_version"), int) and record["format_version"] > FORMAT_VERSION:
             raise CheckpointError(f"{path} has format {record['format_version']}, from a newer flax_clm. Upgrade.")
         if record.pop("checksum", None) != json_checksum(record):
             raise CheckpointError(f"{path / STATE} is damaged: it fails its checksum.")
         return cls(path, record)
 
+    @classmethod
+    def _read_predecessors(cls, path: Path, step: Any) -> "Checkpoint":
+        try:
+            old = read_old_optimizer(path / OPTIMIZER) if (path / OPTIMIZER).exists() else None
+            step = int(step) if old is None or old.updates is None else old.updates
+            weights = Location(str(path)).weights().paths
+        except (ValueError, KeyError, TypeError, AttributeError, ModelError) as error:
+            raise CheckpointError(f"Can't read the checkpoint in {path}: {one_line(error)}") from error
+        lacks = ["its dropout key, so the masks come from --seed"]
+        if old and old.unapplied_micro_batches:
+            lacks += [
+                f"the {old.unapplied_micro_batches} micro-batches of a half-finished accumulation, which are read again"
+            ]
+        if not (old and old.adamw):
+            lacks += [f"{'Adafactor' if old else 'the optimizer'}'s state, so AdamW's moments start from zero"]
+        files = [*weights, *([path / OPTIMIZER] if old and old.adamw else [])]
+        record: dict[str, Any] = {
+            "step": step,
+            "rows_consumed": None,
+            "dropout_rng": None,
+            "loss_scale": None,
+            "run": {},
+            "lacks": lacks,
+        }
+        return cls(path, record | {"files": {file.name: file_checksum(file) for file in files}})
+
+    @property
+    def is_predecessors(self) -> bool:
+        return "lacks" in self.record
+
     @property
     def step(self) -> int:
         return self.record["step"]
 
     @property
-    def rows_consumed(self) -> int:
+    def rows_consumed(self) -> int | None:
+        """None for the predecessor's checkpoints, which don't say."""
         return self.record["rows_consumed"]
 
     @property
@@ -73,27 +119,39 @@ class Checkpoint:
     def has_optimizer(self) -> bool:
         return OPTIMIZER in self.record["files"]
 
-    def damage(self, prefix: str = "") -> CheckpointError | None:
-        """What is wrong, if anything, with the files whose names start with `prefix`."""
-        for name, checksum in self.record["files"].items():
-            if name.startswith(prefix) and not (self.path / name).is_file():
+    def damage(self, is_needed: Callable[[str], bool] = bool) -> CheckpointError | None:
+        """What is wrong, if anything, with the files whose names are needed."""
+        for name in filter(is_needed, [] if self.is_predecessors else self.record["files"]):
+            if not (self.path / name).is_file():
                 return CheckpointError(f"{self.path / name} is missing.")
-            if name.startswith(prefix) and file_checksum(self.path / name) != checksum:
+            if file_checksum(self.path / name) != self.record["files"][name]:
                 return CheckpointError(f"{self.path / name} is damaged: it fails its checksum.")
         return None
 
-    def verify(self) -> None:
-        if error := self.damage():
+    def verify(self, optimizer: bool = True) -> None:
+        if error := self.damage(lambda name: optimizer or name != OPTIMIZER):
             raise error
 
     def remove(self) -> None:
-        """Delete its own files, and the folder unless the user has put more in it."""
-        # The weights go last: by them, what a kill leaves behind is known as ours.
-        for name in [STATE, *sorted(self.record["files"], key=lambda name: name == MSGPACK)]:
-            (self.path / name).unlink(missing_ok=True)
-        for folder in sorted(self.path.glob("**/"), reverse=True):
-            if not any(folder.iterdir()):
-                folder.rmdir()
+        """Delete its own files, and the folder unless the user has put more in it. Of a link, only the link goes."""
+        if self.path.is_symlink():
+            self.path.unlink()
+        elif (self.path / STATE).exists():
+            (self.path / STATE).replace(self.path / _UNCOMMITTED)
+            clear_unfinished(self.path)
+
+
+def clear_unfinished(folder: Path) -> None:
+    """Delete what a save or a removal that didn't finish has left in `folder`, and nothing else."""
+    if folder.is_symlink() or not any((folder / name).exists() for name in (DRAFT, _UNCOMMITTED)):
+        return
+    shutil.rmtree(folder / DRAFT, ignore_errors=True)
+    if (folder / _UNCOMMITTED).exists():
+        for name in [*read_json(folder / _UNCOMMITTED)["files"], _UNCOMMITTED]:
+            (folder / name).unlink(missing_ok=True)
+    for inner in sorted(folder.glob("**/"), reverse=True):
+        if not any(inner.iterdir()):
+            inner.rmdir()
 
 
 def save_checkpoint(
@@ -106,7 +164,7 @@ def save_checkpoint(
     run: dict[str, Any] | None = None,
 ) -> Checkpoint:
     """Write `state`, with `model`'s config and tokenizer, to a folder that holds no checkpoint yet."""
-    path = Path(directory)
+    path = Path(directory).expanduser()
     if (path / STATE).exists():
         raise CheckpointError(f"{path} holds a checkpoint already. Save each step to a folder of its own.")
     if np.ndim(state.step):  # replicated with a leading axis, for a pmap of the user's own
@@ -116,30 +174,35 @@ def save_checkpoint(
             f"The weights aren't finite at step {state.step}, so they weren't saved. Lower --learning_rate."
         )
 
-    path.mkdir(parents=True, exist_ok=True)
-    others = set(path.rglob("*"))
-    write_flax_model(path, dataclasses.replace(model, params=state.params))
-    if save_optimizer:
-        flax_msgpack.write_tree(path / OPTIMIZER, _optimizer_tree(state))
-    ours = {file for file in path.rglob("*") if file.is_file() and (file not in others or file.suffix == ".msgpack")}
-    for file in ours:
-        make_durable(file)
-    record = {
-        "format_version": FORMAT_VERSION,
-        "step": int(state.step),
-        "dropout_rng": np.asarray(state.dropout_rng).tolist(),
-        "loss_scale": state.loss_scale and {k: v.item() for k, v in vars(state.loss_scale).items()},
-        "rows_consumed": rows_consumed,
-        "run": run or {},
-        "files": {file.relative_to(path).as_posix(): file_checksum(file) for file in sorted(ours)},
-    }
-    write_json(path / STATE, record | {"checksum": json_checksum(record)})
+    try:
+        with draft_folder(path) as draft:
+            write_msgpack(draft, to_tensors(state.params, state.decoder.config, "flax"))
+            write_description(draft, model)
+            if save_optimizer:
+                flax_msgpack.write_tree(draft / OPTIMIZER, _optimizer_tree(state))
+            record: dict[str, Any] = {
+                "format_version": FORMAT_VERSION,
+                "step": int(state.step),
+                "dropout_rng": np.asarray(state.dropout_rng).tolist(),
+                "loss_scale": state.loss_scale and {k: v.item() for k, v in vars(state.loss_scale).items()},
+                "rows_consumed": int(rows_consumed),
+                "run": run or {},
+                "files": {name: file_checksum(draft / name) for name in files_in(draft)},
+            }
+            write_json(path / _UNCOMMITTED, record | {"checksum": json_checksum(record)})
+            move_in(draft, list(record["files"]))
+    except OSError:
+        with contextlib.suppress(OSError):
+            path.rmdir()
+        raise
+    (path / _UNCOMMITTED).replace(path / STATE)
+    make_durable(path)
     make_durable(path.parent)
     return Checkpoint(path, record)
 
 
 def _is_like_params(node: Any, params: Any) -> bool:
-    return isinstance(node, dict) and node.keys() == params.keys()
+    return isinstance(node, dict) and jax.tree.map(np.shape, node) == jax.tree.map(np.shape, params)
 
 
 def _optimizer_tree(state: TrainState) -> dict[str, Any]:
@@ -147,8 +210,11 @@ def _optimizer_tree(state: TrainState) -> dict[str, Any]:
 
     def convert(node: Any) -> Any:
         if _is_like_params(node, state.params):
-            return nested(to_tensors(node, state.decoder.config, "flax"))
-        return {key: convert(child) for key, child in node.items()} if isinstance(node, dict) else np.asarray(node)
+            dtype = jax.tree.leaves(node)[0].dtype
+            return nested(to_tensors(node, state.decoder.config, "flax", dtype))
+        if isinstance(node, dict):
+            return {key: convert(child) for key, child in node.items()}
+        return None if node is None else np.asarray(node, order="C")
 
     return convert(serialization.to_state_dict(state.opt_state))
 
@@ -158,44 +224,45 @@ def restore_checkpoint(directory: str | os.PathLike, state: TrainState) -> tuple
     checkpoint = Checkpoint.read(directory)
     checkpoint.verify()
     if not checkpoint.has_optimizer:
-        raise CheckpointError(f"{directory} was saved without its optimizer. load_pretrained reads its weights.")
+        raise CheckpointError(f"{directory} has no optimizer state to restore. load_pretrained reads its weights.")
     return load_state(checkpoint, state), checkpoint
 
 
 def load_state(checkpoint: Checkpoint, template: TrainState) -> TrainState:
-    """A verified checkpoint's state on the devices. Only `template`'s shapes are used, so it may be abstract."""
-    config, record = template.decoder.config, checkpoint.record
-    params = load_params(Location(str(checkpoint.path)).weights(), config, checkpoint.path)
+    """A verified checkpoint's state on the devices. `template`'s weights and optimizer state may be mere shapes."""
+    record, files = checkpoint.record, Location(str(checkpoint.path)).weights()
+    params = to_devices(from_tensors(files.open(), template.decoder.config, files.style, checkpoint.path))
     if checkpoint.has_optimizer:
-        opt_state = _load_optimizer(checkpoint.path / OPTIMIZER, template, config)
+        opt_state = _load_optimizer(checkpoint, template)
     else:
         opt_state = parallel.create_replicated(template.tx.init, params)
         opt_state = with_schedule_at(opt_state, parallel.replicate(np.int32(checkpoint.step)))
-    loss_scale = template.loss_scale and LossScale()
-    if loss_scale and record["loss_scale"]:
-        loss_scale = LossScale(
-            np.float32(record["loss_scale"]["scale"]), np.int32(record["loss_scale"]["finite_steps"])
-        )
-    small = {
-        "step": np.int32(checkpoint.step),
-        "dropout_rng": np.uint32(record["dropout_rng"]),
-        "loss_scale": loss_scale,
-    }
+    loss_scale, saved = template.loss_scale and LossScale(), record["loss_scale"]
+    if loss_scale and saved:
+        loss_scale = LossScale(np.float32(saved["scale"]), np.int32(saved["finite_steps"]))
+    key = np.array(record["dropout_rng"] or template.dropout_rng, np.uint32)
+    small = {"step": np.int32(checkpoint.step), "dropout_rng": key, "loss_scale": loss_scale}
     return template.replace(params=params, opt_state=opt_state, **parallel.replicate(small))
 
 
-def _load_optimizer(path: Path, template: TrainState, config: DecoderConfig) -> Any:
+def _load_optimizer(checkpoint: Checkpoint, template: TrainState) -> Any:
+    path = checkpoint.path / OPTIMIZER
+
     def convert(wanted: Any, stored: Any) -> Any:
         if _is_like_params(wanted, template.params) and isinstance(stored, dict):
-            return from_tensors(flatten_dict(stored, sep="."), config, "flax", path)
+            lazy = from_tensors(flatten_dict(stored, sep="."), template.decoder.config, "flax", path)
+            return to_devices(lazy, jax.tree.leaves(wanted)[0].dtype)
         if isinstance(wanted, dict) and isinstance(stored, dict) and wanted.keys() == stored.keys():
             return {key: convert(wanted[key], stored[key]) for key in wanted}
         if isinstance(stored, LazyArray) and stored.shape == getattr(wanted, "shape", None):
             return parallel.replicate(stored.read().astype(wanted.dtype))
+        if wanted is None and stored is None:
+            return None
         raise CheckpointError(f"{path} holds the state of another optimizer than this run's.")
 
     try:
-        loaded = convert(serialization.to_state_dict(template.opt_state), flax_msgpack.read_tree(path))
+        stored = read_old_optimizer(path).adamw if checkpoint.is_predecessors else flax_msgpack.read_tree(path)
+        loaded = convert(serialization.to_state_dict(template.opt_state), stored)
     except (ValueError, ModelError) as error:
         raise CheckpointError(f"Can't restore {path}: {one_line(error)}") from error
     return serialization.from_state_dict(template.opt_state, loaded)

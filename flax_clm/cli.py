@@ -1,5 +1,6 @@
 """The `flax-clm` command. Heavy libraries are imported only once the flags are known to be good."""
 
+import inspect
 import logging
 import os
 import sys
@@ -8,19 +9,55 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from flax_clm import flags
+from flax_clm.arguments import ModelArguments
 from flax_clm.errors import ArgumentError, FlaxClmError
-from flax_clm.flags import parse_training_flags
 
 
 def _train(argv: list[str]) -> None:
     """Train or evaluate a model."""
-    model_args, data_args, args = parse_training_flags(argv)
-    from flax_clm import loop
+    model_args, data_args, args = flags.parse_training_flags(argv)
+    from flax_clm import loop, scoring
 
-    (loop.train if args.do_train else loop.evaluate)(model_args, data_args, args)
+    (loop.train if args.do_train else scoring.evaluate)(model_args, data_args, args)
 
 
-_COMMANDS: dict[str, Callable[[list[str]], None]] = {"train": _train}
+def _export(argv: list[str]) -> None:
+    """Turn a checkpoint into a model that transformers loads."""
+    options = flags.export_parser().parse(argv)
+    from flax_clm.export import export_model
+
+    export_model(**options)
+
+
+def _push(argv: list[str]) -> None:
+    """Upload a checkpoint or model to the Hugging Face Hub."""
+    options = flags.push_parser().parse(argv)
+    from flax_clm.hub.push import push_to_hub
+
+    push_to_hub(**options)
+
+
+def _generate(argv: list[str]) -> None:
+    """Continue prompts with a model."""
+    options = flags.generate_parser().parse(argv)
+    from flax_clm import parallel, sampling
+    from flax_clm.pretrained.model import load_pretrained
+
+    parallel.keep_compilations(ModelArguments(cache_dir=options.get("cache_dir")).cache_root)
+    source, prompts = options.pop("source"), options.pop("prompt")
+    loading = {name: options.pop(name) for name in inspect.signature(load_pretrained).parameters if name in options}
+    texts = sampling.generate(load_pretrained(source, **loading), prompts, **options)
+    shown = texts if options.get("chat") else map(str.__add__, prompts, texts)
+    print(*shown, sep="\n\n-----\n\n")
+
+
+_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "train": _train,
+    "export": _export,
+    "push": _push,
+    "generate": _generate,
+}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -28,9 +28,14 @@ class TrainingError(FlaxClmError):
     """The loss stopped being finite, or a device ran out of memory."""
 
 
-def one_line(error: BaseException, limit: int = 300) -> str:
+class HubError(FlaxClmError):
+    """The Hub refused a push, or couldn't be reached."""
+
+
+def one_line(error: BaseException, limit: int = 300, secret: str | None = None) -> str:
     """A library's message, cut down to fit inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
+    text = text.replace(secret.strip(), "***") if secret and secret.strip() else text
     return text if len(text) <= limit else text[:limit] + "..."
 
 

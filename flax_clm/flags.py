@@ -7,13 +7,20 @@ import argparse
 import dataclasses
 import difflib
 import json
-import typing
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
-from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.arguments import (
+    DTYPES,
+    DataTrainingArguments,
+    ModelArguments,
+    TrainingArguments,
+    overrides_text,
+    value_type,
+)
 from flax_clm.errors import ArgumentError, one_line
 
 ARGUMENT_CLASSES = (ModelArguments, DataTrainingArguments, TrainingArguments)
@@ -42,20 +49,95 @@ class Parser(argparse.ArgumentParser):
             )
         if unknown:
             raise ArgumentError(
-                f"{unknown[0]!r} belongs to no flag. Each flag takes one value; quote one that has spaces."
+                f"{unknown[0]!r} belongs to no flag. Quote a value that has spaces, and put a file of arguments first."
             )
         return vars(values)
 
 
 def _with_underscores(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return f"--{name[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+    """Only a flag's name is changed, never a value that happens to start with dashes."""
+    return re.sub(r"^--(\w[\w-]*)(?==|$)", lambda match: "--" + match[1].replace("-", "_"), word)
 
 
 def boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise ValueError(text)
     return _BOOLEANS[text.lower()]
+
+
+def _reading_parser(command: str, description: str, source: str) -> Parser:
+    """For a command that reads a model. Its flags are left out of the result unless given."""
+    parser = Parser(prog=f"flax-clm {command}", description=description, argument_default=argparse.SUPPRESS)
+    parser.add_argument(
+        "source", metavar=source, help="A checkpoint of ours or the predecessor's, a model folder or a Hub name."
+    )
+    parser.add_argument("--config_overrides", metavar="TEXT", help="Changes to the config, as in rope_theta=10000.")
+    parser.add_argument(
+        "--tokenizer_name", metavar="TEXT", help="Hub name or folder of the tokenizer, if not the model's own."
+    )
+    parser.add_argument(
+        "--trust_remote_code", action="store_true", help="Run tokenizer code that comes with the model."
+    )
+    return parser
+
+
+def _add_download_flags(parser: Parser) -> None:
+    parser.add_argument("--model_revision", dest="revision", metavar="TEXT", help="Branch, tag or commit on the Hub.")
+    parser.add_argument("--token", metavar="TEXT", help="Hugging Face token for a private model.")
+    parser.add_argument("--cache_dir", metavar="TEXT", help="Where downloads are kept.")
+
+
+def byte_count(text: str) -> int:
+    number = text.upper().removesuffix("B")
+    size = float(number.rstrip("KMG")) * {"K": 1e3, "M": 1e6, "G": 1e9}.get(number[-1:], 1)
+    if not 1 <= size < 1e15:
+        raise ValueError(text)
+    return int(size)
+
+
+def export_parser() -> Parser:
+    parser = _reading_parser("export", "Write safetensors, config and tokenizer for transformers.", "CHECKPOINT")
+    parser.add_argument("directory", metavar="DIR", help="The folder to write.")
+    parser.add_argument("--dtype", choices=DTYPES[1:], help="Type of the stored weights. [float32]")
+    parser.add_argument(
+        "--max_shard_size", dest="max_shard_bytes", type=byte_count, metavar="SIZE", help="Of one file. [5GB]"
+    )
+    parser.add_argument("--overwrite_output_dir", dest="overwrite", action="store_true", help="Replace a model in DIR.")
+    _add_download_flags(parser)
+    return parser
+
+
+def push_parser() -> Parser:
+    parser = _reading_parser("push", "Upload a model, with its card and TensorBoard logs, to the Hub.", "CHECKPOINT")
+    parser.add_argument("repo_id", metavar="REPO_ID", help="NAME or OWNER/NAME.")
+    parser.add_argument("--dtype", choices=DTYPES[1:], help="Type of the stored weights. [float32]")
+    parser.add_argument("--hub_revision", dest="revision", metavar="TEXT", help="The branch to push to. [main]")
+    parser.add_argument(
+        "--hub_token", "--token", dest="token", metavar="TEXT", help="By default HF_TOKEN or your login."
+    )
+    parser.add_argument(
+        "--no_hub_private_repo", dest="private", action="store_false", help="Make a new repository public."
+    )
+    return parser
+
+
+def generate_parser() -> Parser:
+    parser = _reading_parser("generate", "Print each prompt, and the text that the model continues it with.", "MODEL")
+    parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help="Repeat it for a batch.")
+    parser.add_argument(
+        "--chat", action="store_true", help="Send each prompt as a user's message, and print the reply."
+    )
+    parser.add_argument("--max_new_tokens", type=int, metavar="N", help="Stop after this many tokens at most. [64]")
+    parser.add_argument("--temperature", type=float, metavar="X", help="0 is greedy. [0; with --top_k or --top_p, 1]")
+    parser.add_argument("--top_k", type=int, metavar="N", help="Draw from only this many of the likeliest tokens.")
+    parser.add_argument(
+        "--top_p", type=float, metavar="X", help="Draw from the likeliest tokens that hold this probability."
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="Seed of the draws. [0]")
+    parser.add_argument("--batch_size", type=int, metavar="N", help="Prompts taken at once. [16]")
+    parser.add_argument("--dtype", choices=DTYPES, help="Type of the matrix products. [auto]")
+    _add_download_flags(parser)
+    return parser
 
 
 def training_parser() -> Parser:
@@ -68,7 +150,7 @@ def training_parser() -> Parser:
     for argument_class in ARGUMENT_CLASSES:
         group = parser.add_argument_group(argument_class.__doc__)
         for field in dataclasses.fields(argument_class):
-            kind: Any = (typing.get_args(field.type) or [field.type])[0]
+            kind = value_type(field)
             help = field.metadata["help"].replace("%", "%%")
             if field.default not in (None, dataclasses.MISSING) and field.default is not False:
                 help += f" [{field.default}]"
@@ -112,12 +194,16 @@ def _file_as_flags(path: Path) -> list[str]:
         raise ArgumentError(f"Can't read the arguments in {path}: {cause}.") from error
     if not isinstance(values, dict):
         raise ArgumentError(f"{path} must map flags' names to their values.")
-    return [f"--{name}={_as_text(name, value)}" for name, value in values.items() if value is not None]
+    # `no_shuffle: true` stands for the bare flag.
+    given = {str(name): value for name, value in values.items() if value is not None}
+    switches = [f"--{name}" for name, value in given.items() if name.startswith("no_") and value is True]
+    valued = {name: value for name, value in given.items() if not (name.startswith("no_") and isinstance(value, bool))}
+    return [f"--{name}={_as_text(name, value)}" for name, value in valued.items()] + switches
 
 
 def _as_text(name: str, value: Any) -> str:
     if name == "config_overrides" and isinstance(value, dict):
-        return ",".join(f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in value.items())
+        return overrides_text(value)
     if isinstance(value, dict | list):
         raise ArgumentError(f"{name} takes one value, not a {type(value).__name__}.")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

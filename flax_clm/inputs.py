@@ -1,5 +1,8 @@
 """What the flags name: the model's config, its tokenizer, where its weights are, and the blocks of data."""
 
+import functools
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +15,23 @@ from flax_clm.checkpoint import Checkpoint
 from flax_clm.data.blocks import BlockMaker, Blocks, check_fits
 from flax_clm.data.bpe import train_tokenizer
 from flax_clm.data.sources import Source, TextSource, open_sources
-from flax_clm.errors import ArgumentError, ModelError
+from flax_clm.errors import ArgumentError
 from flax_clm.formats.weights import is_weights_file
+from flax_clm.models.conversion import grow_vocabulary, to_devices
 from flax_clm.models.decoder import Decoder, Params, init_params, param_shapes
-from flax_clm.models.families import Config, decoder_config
+from flax_clm.models.families import decoder_config
 from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options
 from flax_clm.pretrained.location import Location
-from flax_clm.pretrained.model import PretrainedModel, load_params, read_generation_config
-from flax_clm.pretrained.tokenizer import load_tokenizer, vocabulary_size
+from flax_clm.pretrained.model import PretrainedModel, open_params, read_generation_config
+from flax_clm.pretrained.tokenizer import (
+    as_reloaded,
+    check_vocabulary,
+    load_tokenizer,
+    require_tokenizer,
+    vocabulary_size,
+)
+
+logger = logging.getLogger(__name__)
 
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -32,11 +44,12 @@ class Inputs:
     validation: Blocks | None
     tokenizer_recipe: list[Any] | None  # the size and text that a new tokenizer was trained with
     reads: list[Path]  # every local file and folder that the flags name
+    open_params: Callable[[], Params]  # the weights to start from, not yet read
 
     def starting_params(self, seed: int) -> Params:
-        config = self.model.decoder.config
         if self.weights:
-            return load_params(self.weights.weights(), config, self.weights)
+            return to_devices(self.open_params())
+        config = self.model.decoder.config
         return parallel.create_replicated(lambda key: init_params(config, key), jax.random.PRNGKey(seed))
 
 
@@ -51,8 +64,10 @@ def load_inputs(
     """Quick checks come before slow work. `named` is --resume_from_checkpoint, `newest` the output folder's own."""
 
     def locate(name: str | None) -> Location | None:
-        return Location(name, model_args.token, model_args.cache_dir) if name else None
+        revision = model_args.model_revision if name == model_args.model_name_or_path else None
+        return Location(name, model_args.token, model_args.cache_dir, revision) if name else None
 
+    _warn_of_idle_flags(data_args, args)
     dtype = parallel.resolve_dtype(args.dtype_name(model_args))
     train, validation = open_sources(data_args, model_args)
     if args.do_train and train is None:
@@ -71,15 +86,34 @@ def load_inputs(
         recipe = [size, train.checksum() if isinstance(train, TextSource) else None]
         tokenizer = _new_tokenizer(recipe, train, named, newest)
     else:
-        tokenizer = _given_tokenizer(model_args, locate(model_args.tokenizer_name), [weights, described, checkpoint])
+        tokenizer = _given_tokenizer(
+            model_args,
+            locate(model_args.tokenizer_name),
+            [checkpoint if named and named.run else None, weights, described, checkpoint],
+        )
     if tokenizer is not None and (recipe or described is None):
         fitted = {name: getattr(tokenizer, name) for name in _SPECIAL_IDS} | {"vocab_size": vocabulary_size(tokenizer)}
         options |= fitted
-    config = build_config(options, overrides)
-    _check_vocabulary(tokenizer, config)
-
-    decoder = Decoder(decoder_config(config), dtype, args.gradient_checkpointing)
+    config = stored_config = build_config(options, overrides)
     source = checkpoint or weights
+    if tokenizer is not None:
+        if model_args.tokenizer_name or recipe:
+            tokenizer = as_reloaded(tokenizer, config)
+        if model_args.resize_token_embeddings and vocabulary_size(tokenizer) > config.vocab_size:
+            config = build_config(options, overrides | {"vocab_size": vocabulary_size(tokenizer)})
+            logger.info("Growing the vocabulary from %d to %d tokens", stored_config.vocab_size, config.vocab_size)
+        check_vocabulary(tokenizer, config, "Use the model's own tokenizer, or pass --resize_token_embeddings.")
+
+    @functools.cache
+    def open_weights() -> Params:
+        assert source is not None
+        params = open_params(source, config if checkpoint else stored_config, overrides)
+        return params if checkpoint or config is stored_config else grow_vocabulary(params, config.vocab_size)
+
+    # Weights that don't fit are refused before the data is tokenised. A resumed run doesn't even download them.
+    if source and (named.is_predecessors if named else newest is None):
+        open_weights()
+    decoder = Decoder(decoder_config(config), dtype, args.gradient_checkpointing)
     model = PretrainedModel(
         config, decoder, param_shapes(decoder.config), tokenizer, read_generation_config(source) if source else None
     )
@@ -87,7 +121,16 @@ def load_inputs(
     blocks = maker.make(
         train, validation, do_train=args.do_train, do_eval=args.do_eval, drop_last=args.dataloader_drop_last
     )
-    return Inputs(model, source, *blocks, recipe, _reads(model_args, data_args, args))
+    return Inputs(model, source, *blocks, recipe, _reads(model_args, data_args, args), open_weights)
+
+
+def _warn_of_idle_flags(data_args: DataTrainingArguments, args: TrainingArguments) -> None:
+    """Not refused: old recipes keep such flags, and switch only the one that they depend on."""
+    needs = dict.fromkeys(("eval_steps", "validation_file", "max_eval_samples"), "do_eval")
+    needs |= dict.fromkeys(("hub_model_id", "hub_revision", "hub_token"), "push_to_hub")
+    for name, switch in needs.items():
+        if (vars(data_args) | vars(args))[name] and not getattr(args, switch):
+            logger.warning("--%s does nothing without --%s.", name, switch)
 
 
 def _options(model_args: ModelArguments, described: Location | None) -> Options:
@@ -109,30 +152,28 @@ def _new_tokenizer(recipe: list[Any], train: Source | None, named: Checkpoint | 
     """Trained only once in a run. A named checkpoint keeps its own even on other text: its weights know no other."""
     if named and (named.run.get("tokenizer_recipe") or [None])[0] == recipe[0]:
         return load_tokenizer(Location(str(named.path)))
-    if not named and newest and newest.run["tokenizer_recipe"] == recipe and not newest.damage("tokenizer"):
+    if (
+        not named
+        and newest
+        and newest.run["tokenizer_recipe"] == recipe
+        and not newest.damage(lambda name: "tokenizer" in name)
+    ):
         return load_tokenizer(Location(str(newest.path)))
     return train_tokenizer(train, recipe[0])
 
 
 def _given_tokenizer(model_args: ModelArguments, named: Location | None, fallbacks: list[Location | None]) -> Any:
     """None is fine for data that is token ids already."""
-    loaded = (load_tokenizer(each, model_args.trust_remote_code) for each in ([named] if named else fallbacks) if each)
-    tokenizer = next((each for each in loaded if each is not None), None)
-    if named and tokenizer is None:
-        raise ModelError(f"--tokenizer_name {named} holds no tokenizer files. Name a folder or repository that does.")
+    if named:
+        tokenizer = require_tokenizer(named, model_args.trust_remote_code)
+    else:
+        loaded = (load_tokenizer(each, model_args.trust_remote_code) for each in fallbacks if each)
+        tokenizer = next((each for each in loaded if each is not None), None)
     if tokenizer is not None and tokenizer.is_fast and not model_args.use_fast_tokenizer:
         raise ArgumentError(
             "--no_use_fast_tokenizer: transformers 5 has no slow form of this tokenizer. Drop the flag."
         )
     return tokenizer
-
-
-def _check_vocabulary(tokenizer: Any, config: Config) -> None:
-    if tokenizer is not None and (size := vocabulary_size(tokenizer)) > config.vocab_size:
-        raise ModelError(
-            f"The tokenizer has {size} tokens, more than the model's vocab_size of {config.vocab_size}. "
-            f"Use the model's own tokenizer or, for a new model, --config_overrides vocab_size={size}."
-        )
 
 
 def _reads(model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> list[Path]:

@@ -4,27 +4,37 @@
 calls once it has taken a step.
 """
 
+import fcntl
+import logging
+import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from flax_clm.checkpoint import STATE, Checkpoint
+from flax_clm.checkpoint import Checkpoint, clear_unfinished
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import file_checksum, read_json, write_json
-from flax_clm.formats.weights import MSGPACK, is_weights_file
+from flax_clm.formats.weights import MSGPACK, PICKLE, SAFETENSORS, is_weights_file
+from flax_clm.pretrained.config import CONFIG, WRITTEN_BY_US
+from flax_clm.pretrained.location import STATE
+from flax_clm.pretrained.model import refuse_checkpoint
 from flax_clm.reporting.records import is_report_file
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "flax_clm_run.json"
 
 
 class OutputDir:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, lock: bool = False) -> None:
+        self._lock: int | None = None
         self.path = Path(path).expanduser()
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"--output_dir {path} is a file. Name a folder.")
+        if lock:
+            self.lock()
         self.checkpoints: list[Checkpoint] = []  # of any run, oldest first
         self.unreadable: dict[Path, CheckpointError] = {}
         for folder in self._numbered_folders():
@@ -71,12 +81,17 @@ class OutputDir:
         if self.run_id or not self.path.exists():
             return None
         for entry in sorted(self.path.iterdir()):
-            if not (entry.name.startswith(".") or entry.name == "lost+found" or holds(entry, cache_root)):
+            # A shell that is sending this run's output here has made its log file already.
+            is_incidental = (
+                entry.name.startswith(".") or entry.name in ("lost+found", "nohup.out") or entry.suffix == ".log"
+            )
+            if not (is_incidental or holds(entry, cache_root)):
                 return entry.name
         return None
 
     def check_usable(self, cache_root: Path, may_be_foreign: bool) -> None:
         """Refuse now what would otherwise come up only after the first step."""
+        refuse_checkpoint(self.path)
         # Checkpoints that can't be read get a message of their own.
         if not (may_be_foreign or self.unreadable) and (name := self.foreign_entry(cache_root)):
             raise CheckpointError(
@@ -89,38 +104,56 @@ class OutputDir:
         except OSError as error:
             raise CheckpointError(f"Can't write to --output_dir {self.path}: {error.strerror}.") from error
 
-    def _is_torn(self, folder: Path) -> bool:
-        """Whether a run of ours was killed while writing or removing it."""
-        if not self.run_id or not folder.is_dir() or (folder / STATE).exists():
-            return False
-        return (folder / MSGPACK).exists() or not any(folder.iterdir())
+    def lock(self) -> None:
+        """Keep other runs out until `close`. The system lifts the lock if this process dies."""
+        if self._lock is None and self.path.is_dir():
+            self._lock = os.open(self.path, os.O_RDONLY)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self.close()
+                raise CheckpointError(
+                    f"Another run is using {self.path}. Stop it, or use another --output_dir."
+                ) from None
+            except OSError as error:
+                logger.debug("This file system can't lock a folder: %s", error)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
     def in_the_way(self, run_id: str, reads: list[Path]) -> list[Path]:
         """The folders named like checkpoints that this run must neither remove nor write into."""
-        ours = {checkpoint.path: checkpoint for checkpoint in self.checkpoints if checkpoint.run}
+        owners = {checkpoint.path: checkpoint.run.get("id") for checkpoint in self.checkpoints}
         blocking = []
         for folder in self._numbered_folders():
             is_read = any(holds(folder, path) for path in reads)
-            if folder in ours:
-                blocks = ours[folder].run["id"] != run_id and (is_read or run_id == self.run_id)
+            if owners.get(folder):
+                blocks = owners[folder] != run_id and (is_read or run_id == self.run_id)
             elif folder in self.unreadable:
                 blocks = run_id != self.run_id
             else:
-                blocks = (is_read or not self._is_torn(folder)) and folder not in self._emptied()
+                blocks = is_read or folder in owners or self._holds_other_work(folder)
             blocking += [folder] * blocks
         return blocking
 
-    def _emptied(self) -> list[Path]:
-        """Folders that hold only what the user added to a checkpoint that has since been removed."""
-        names = ("config.json", STATE, MSGPACK)
-        return [f for f in self._numbered_folders() if f.is_dir() and not any((f / name).exists() for name in names)]
+    def _holds_other_work(self, folder: Path) -> bool:
+        """Of a folder that is no checkpoint: whether it is more than the remains of one of ours."""
+        if not folder.is_dir() or any(is_weights_file(path.name, (SAFETENSORS, PICKLE)) for path in folder.iterdir()):
+            return True
+        if (folder / CONFIG).exists():
+            return not self.run_id or WRITTEN_BY_US.encode() not in (folder / CONFIG).read_bytes()
+        return not self.run_id and (folder / MSGPACK).exists()
 
     def claim(self, run_id: str, reads: list[Path]) -> None:
         """Make the folder this run's, clearing a former run's own files but none of `reads`."""
         self.path.mkdir(parents=True, exist_ok=True)
+        self.lock()
+        if self._read_manifest()["run_id"] != self.run_id:
+            raise CheckpointError(f"Another run has taken {self.path} since this one began. Use another --output_dir.")
         for folder in self._numbered_folders():
-            if self._is_torn(folder) and not any(holds(folder, path) for path in reads):
-                shutil.rmtree(folder)
+            clear_unfinished(folder)
         if self.run_id not in (None, run_id):
             self._clear_former_run(reads)
         self._write_manifest(run_id=run_id, finished=False)
@@ -149,7 +182,7 @@ class OutputDir:
         for checkpoint in [checkpoint for checkpoint in self.own_checkpoints if checkpoint.path == folder]:
             self._remove(checkpoint)
         if self.unreadable.pop(folder, None):
-            shutil.rmtree(folder)
+            (folder / STATE).unlink()
         return folder
 
     def add(self, checkpoint: Checkpoint, limit: int | None) -> None:
@@ -164,8 +197,9 @@ class OutputDir:
         self.checkpoints.remove(checkpoint)
 
     def finish(self, model_files: Iterable[str]) -> None:
+        """Note the finished model's files, beside those noted before."""
         checksums = {name: file_checksum(self.path / name) for name in model_files if (self.path / name).is_file()}
-        self._write_manifest(finished=True, model_files=checksums)
+        self._write_manifest(finished=True, model_files=self._manifest["model_files"] | checksums)
 
     def _write_manifest(self, **changes: Any) -> None:
         self._manifest |= changes

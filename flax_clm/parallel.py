@@ -34,10 +34,14 @@ def resolve_dtype(name: str, hardware: Hardware | None = None) -> np.dtype:
     return np.dtype(name)
 
 
-def start(cache_root: Path) -> None:
+def keep_compilations(cache_root: Path) -> None:
     """Keep compiled programs between runs, unless the user has already told JAX where to."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_root / "compiled"))
+
+
+def start(cache_root: Path) -> None:
+    keep_compilations(cache_root)
     if jax.process_count() > 1:
         raise ArgumentError("Training across several hosts isn't supported. Run on a single host.")
 

@@ -16,7 +16,8 @@ from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import json_checksum
 from flax_clm.models.config import DecoderConfig
 from flax_clm.models.families import Config, decoder_config
-from flax_clm.output_dir import OutputDir, step_of
+from flax_clm.output_dir import OutputDir, holds, step_of
+from flax_clm.pretrained import old_flax
 from flax_clm.pretrained.config import build_config, config_options, read_options
 from flax_clm.pretrained.location import Location
 
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # Settings that are checksums, whose values would tell the user nothing.
 DATA, TOKENIZER, WEIGHTS = "training data", "tokenizer", "starting weights"
+BATCH = "the global batch size (devices x --per_device_train_batch_size x --gradient_accumulation_steps)"
+_BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 DATA_FLAGS = (
     "--max_train_samples",
     "--append_eos",
@@ -53,7 +56,12 @@ class Identity:
         self, checkpoint: Checkpoint, essence: Any = lambda config: config
     ) -> dict[str, tuple[Any, Any]]:
         """The config's options that differ, if the decoder's `essence` does."""
-        saved = build_config(read_options(Location(str(checkpoint.path))))
+        options = read_options(Location(str(checkpoint.path)))
+        saved = build_config(options)
+        if checkpoint.is_predecessors and saved.model_type == self.config.model_type:
+            # Where its config may not say what was trained, the user's overrides have settled it.
+            unsure, now = [*old_flax.readings(saved), "tie_word_embeddings"], config_options(self.config)
+            saved = build_config(options, {name: now[name] for name in unsure})
         if essence(decoder_config(saved)) == essence(decoder_config(self.config)):
             return {}
         if saved.model_type != self.config.model_type:
@@ -127,6 +135,14 @@ def _from_own(output: OutputDir, args: TrainingArguments, identity: Identity) ->
     if output.finished and overwrite:
         return Start()
     if overwrite and output.own_checkpoints and (changed := identity.changed_settings(output.own_checkpoints[-1])):
+        saved = output.own_checkpoints[-1]
+        same_flags = all(saved.run["arguments"][name] == getattr(args, name) for name in _BATCH_FLAGS)
+        if changed.keys() == {BATCH} and same_flags:
+            raise CheckpointError(
+                f"The command is the same, but the number of devices isn't: {describe(changed)}.\n"
+                f"Change the batch flags to match, pass --resume_from_checkpoint {saved.path} to continue anyway, "
+                "or use another --output_dir."
+            )
         return _overwriting(output, describe(changed))
     newest = _newest_whole(output, may_be_none=overwrite and not output.run_id)
     if newest is None:
@@ -163,6 +179,10 @@ def _continuing(checkpoint: Checkpoint) -> Start:
 
 def _from_named(output: OutputDir, args: TrainingArguments, identity: Identity, named: Checkpoint) -> Start:
     asked = Path(str(args.resume_from_checkpoint)).expanduser()
+    if holds(asked, output.path):
+        raise CheckpointError(
+            f"--output_dir lies in {asked}, and nothing is ever written into a checkpoint. Use another."
+        )
     if differences := identity.changed_options(named, _architecture):
         raise CheckpointError(f"{named.path} has another architecture: {describe(differences)}. Use its config.")
     changed = identity.changes(named)
@@ -191,7 +211,12 @@ def _from_named(output: OutputDir, args: TrainingArguments, identity: Identity, 
     logger.info("Continuing from %s", named.path)
     if changed:
         logger.warning("Changed since that checkpoint: %s.", describe(changed))
-    if not named.has_optimizer:
+    if named.is_predecessors:
+        lacks = "; ".join(named.record["lacks"])
+        logger.warning(
+            "Hugging Face's recipe saved it, so it can't give %s. Its settings can't be compared either.", lacks
+        )
+    elif not named.has_optimizer:
         logger.warning("It was saved with --no_save_optimizer, so AdamW's moments start again from zero.")
     start = Start(named, resumed_from=_origin(output, named), changed=frozenset(changed))
     return dataclasses.replace(start, run_id=named.run["id"]) if same_run else start

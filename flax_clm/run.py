@@ -1,6 +1,7 @@
 """A training run, made ready: its inputs, where it starts, its schedule, and how it is saved."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from flax_clm.formats.files import file_checksum, json_checksum
 from flax_clm.inputs import Inputs, load_inputs
 from flax_clm.optimizer import create_learning_rate_fn, create_optimizer
 from flax_clm.output_dir import OutputDir, holds, step_of
-from flax_clm.resume import DATA, DATA_FLAGS, TOKENIZER, WEIGHTS, Identity, choose_start, named_checkpoint
+from flax_clm.resume import BATCH, DATA, DATA_FLAGS, TOKENIZER, WEIGHTS, Identity, choose_start, named_checkpoint
 from flax_clm.train_state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -31,17 +32,18 @@ _MATHS = (
     "seed",
     "dataloader_drop_last",
 )
-_BATCH = "the global batch size (devices x --per_device_train_batch_size x --gradient_accumulation_steps)"
 _ORDER_OF_BLOCKS = {DATA, "--block_size", "--shuffle", "--seed"}
 
 
 class Run:
     """Building one writes nothing to the output folder."""
 
-    def __init__(self, model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> None:
+    def __init__(
+        self, model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments, output: OutputDir
+    ) -> None:
         self.args = args
         self._arguments = model_args.public() | data_args.public() | args.public()
-        self.output = OutputDir(args.output_dir)
+        self.output = output
         self.output.check_usable(model_args.cache_root, args.overwrite_output_dir)
         parallel.start(model_args.cache_root)
         named = named_checkpoint(self.output, args.resume_from_checkpoint) if args.resume_from_checkpoint else None
@@ -61,12 +63,14 @@ class Run:
         if named and WEIGHTS in (saved := named.run.get("settings", {})):
             self._settings[WEIGHTS] = saved[WEIGHTS]
 
+        self.is_at_home = self.start.run_id == self.output.run_id  # the folder belongs to this run already
         self._rows_at_start = self._starting_position()
         steps_left = self.order.steps_left(self._rows_at_start, args.num_train_epochs)
         self.total_steps = args.max_steps if args.max_steps > 0 else self.start.step + steps_left
         self.stops_early = args.stop_steps is not None and args.stop_steps <= self.total_steps
         self.last_step = min(args.stop_steps or self.total_steps, self.total_steps)
         self.learning_rate_fn = create_learning_rate_fn(self.total_steps, args.warmup_steps, args.learning_rate)
+        self._provenance = self._describe_origins(model_args, data_args)
         self._check_steps()
         self._log_plan()
 
@@ -81,7 +85,7 @@ class Run:
             "--num_train_epochs": None if args.max_steps > 0 else args.num_train_epochs,
             "--dtype": args.dtype_name(model_args),
             "dtype": np.dtype(model.decoder.dtype).name,
-            _BATCH: self.order.batch_size,
+            BATCH: self.order.batch_size,
             "--block_size": self.blocks.size,
             "--shuffle": data_args.shuffle,
             DATA: self.blocks.checksum,
@@ -94,19 +98,43 @@ class Run:
         if weights is None:
             return None
         if weights.local_path is None:
-            return weights.name.lower()
+            return "@".join(filter(None, [weights.name.lower(), weights.revision]))
         if weights.local_path.resolve() == self.output.path.resolve():
             return "."  # the finished model replaces them, so their content can't tell one run from another
         return json_checksum([file_checksum(path) for path in weights.weights().paths])
 
     def _starting_position(self) -> int:
         checkpoint = self.start.checkpoint
-        if checkpoint is None or not self.start.changed & _ORDER_OF_BLOCKS:
-            return checkpoint.rows_consumed if checkpoint else 0
+        if checkpoint is None:
+            return 0
+        if checkpoint.rows_consumed is None:
+            return self.order.position_after(checkpoint.step)
+        if not self.start.changed & _ORDER_OF_BLOCKS:
+            return checkpoint.rows_consumed
         # The old position means nothing in the new order, and keeping it would skip blocks that were never seen.
         epoch = checkpoint.rows_consumed // checkpoint.run["settings"]["blocks"]
         logger.warning("The blocks or their order changed, so epoch %d starts again from its beginning.", epoch + 1)
         return epoch * len(self.blocks)
+
+    def _describe_origins(self, model_args: ModelArguments, data_args: DataTrainingArguments) -> dict[str, Any]:
+        """For the model card, which names what is on the Hub but gives away no local path."""
+
+        def on_hub(name: str | None) -> str | None:
+            return name if name and not Path(name).expanduser().exists() else None
+
+        base, dataset = on_hub(model_args.model_name_or_path), on_hub(data_args.dataset_name)
+        start = {
+            "base_model": base,
+            "start": base or ("a local model" if self.inputs.weights else "none, from scratch"),
+        }
+        inherited = self.start.checkpoint.run.get("provenance", start) if self.start.checkpoint else start
+        shape = {"steps": self.total_steps, "batch size": self.order.batch_size, "block size": self.blocks.size}
+        return {
+            **{key: inherited[key] for key in start},
+            "dataset": dataset,
+            "data": dataset or Path(str(data_args.train_file or data_args.dataset_name)).name,
+            "shape": shape | {"dtype": self._settings["dtype"]},
+        }
 
     def _check_steps(self) -> None:
         if self.start.step > self.total_steps or (self.start.changed and self.start.step == self.total_steps):
@@ -151,7 +179,9 @@ class Run:
             return TrainState.create(decoder=model.decoder, params=params, tx=tx, dropout_rng=dropout_rng)
 
         if checkpoint:
-            state = load_state(checkpoint, jax.eval_shape(create, model.params, dropout_rng))
+            state = load_state(
+                checkpoint, jax.eval_shape(create, model.params, dropout_rng).replace(dropout_rng=dropout_rng)
+            )
             return state.replace(dropout_rng=dropout_rng) if "--seed" in self.start.changed else state
         params = self.inputs.starting_params(self.args.seed)
         # The weights are put in afterwards, since passing them through would copy them.
@@ -175,26 +205,30 @@ class Run:
             self.args.do_eval and step % (self.args.eval_steps or self.total_steps) == 0 and 0 < step < self.total_steps
         )
 
-    def save(self, state: TrainState, rows_consumed: int, counters: dict[str, Any]) -> None:
-        run = {
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What each checkpoint says about the run."""
+        return {
             "id": self.start.run_id,
             "resumed_from": self.start.resumed_from,
             "total_steps": self.total_steps,
-            "counters": counters,
             "settings": self._settings,
             "tokenizer_recipe": self.inputs.tokenizer_recipe,
+            "provenance": self._provenance,
             "arguments": self._arguments,
         }
-        folder = self.output.make_room(int(state.step))
+
+    def save(self, state: TrainState, rows_consumed: int, counters: dict[str, Any]) -> Path:
         checkpoint = save_checkpoint(
-            folder,
+            self.output.make_room(int(state.step)),
             state,
             self.inputs.model,
             rows_consumed=rows_consumed,
             save_optimizer=self.args.save_optimizer,
-            run=run,
+            run=self.notes | {"counters": counters},
         )
         self.output.add(checkpoint, self.args.save_total_limit)
+        return checkpoint.path
 
 
 def log_model(inputs: Inputs, training: bool) -> None:
@@ -208,4 +242,6 @@ def log_model(inputs: Inputs, training: bool) -> None:
         len(devices),
         devices[0].device_kind,
     )
+    if not (training or inputs.weights):
+        logger.warning("These are fresh, random weights. To evaluate trained ones, pass --model_name_or_path.")
     logger.info("Attention: %s, since %s", *model.decoder.attention_kernel(training))

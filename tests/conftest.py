@@ -3,6 +3,8 @@ import tempfile
 
 import pytest
 
+from tests.loopback_hub import LoopbackHub
+
 # Before any test imports JAX or huggingface_hub, which read these once. Slow tests need the Hub and its cache.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
@@ -11,10 +13,25 @@ _scratch = tempfile.TemporaryDirectory(prefix="flax_clm-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _scratch.name)
 
 
+_hub = LoopbackHub()
+
+
 def pytest_configure(config):
     if config.option.markexpr == "not slow":
-        os.environ["HF_HOME"] = _scratch.name
-        os.environ["HF_HUB_OFFLINE"] = "1"
+        _hub.start()
+        os.environ.update(HF_ENDPOINT=_hub.url, HF_HOME=_scratch.name, HF_HUB_DISABLE_XET="1", HF_HUB_OFFLINE="0")
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"):
+            os.environ.pop(name, None)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """An empty Hub on loopback, which the real client talks to."""
+    if _hub.url is None:
+        pytest.skip("slow tests are selected, and they use the real Hub")
+    monkeypatch.setattr("flax_clm.hub.repository.RETRY_SECONDS", (0.01, 0.01))
+    _hub.reset()
+    return _hub
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 # Each family, and each option that changes its maths. Windows are shorter than the tests' sequences.
 VARIANTS = {
     "gpt2": _GPT2,
+    "gpt-sw3": _GPT2 | {"model_type": "gpt-sw3", "activation_function": "gelu"},
     "gpt2-options": _GPT2
     | {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 32}
     | {"tie_word_embeddings": False, "activation_function": "relu"},

@@ -12,7 +12,15 @@ def state_of(model, tx):
     return TrainState.create(decoder=model.decoder, params=model.params, tx=tx, dropout_rng=jax.random.PRNGKey(5))
 
 
-@pytest.mark.parametrize("tx", [optax.adamw(0.1), optax.chain(optax.clip(1.0), optax.sgd(0.1, momentum=0.9))])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adamw(0.1, mu_dtype="bfloat16"),
+        optax.chain(optax.clip(1.0), optax.sgd(0.1, momentum=0.9)),
+        optax.adafactor(0.1, min_dim_size_to_factor=8),
+        optax.masked(optax.adam(0.1), flax_clm.decay_mask_fn),
+    ],
+)
 def test_a_loop_of_ones_own_saves_and_restores(tmp_path, tx):
     model = tiny_model("gpt2")
     stacked = jax.tree.map(lambda leaf: np.asarray(leaf)[None], state_of(model, tx))

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from flax_clm import load_pretrained, save_pretrained
+from flax_clm import ArgumentError, ModelArguments, TrainingArguments, load_pretrained, save_pretrained
 from flax_clm.flags import parse_training_flags
 from flax_clm.formats.weights import write_safetensors
 from flax_clm.models.conversion import to_tensors
@@ -57,6 +57,8 @@ def test_help_needs_no_heavy_library():
         (["--save_steps", "often"], ["--save_steps"]),
         (["--per_device_train_batch_size", "0"], ["--per_device_train_batch_size", "at least 1"]),
         (["--learning_rate", "nan"], ["--learning_rate", "finite"]),
+        (["--max_steps", "3000000000"], ["--max_steps", "below"]),
+        (["--dataset_name", "x"], ["not both"]),
         (["--dtype", "int8"], ["--dtype", "bfloat16"]),
         (["--dtype", "float32", "--bf16"], ["--bf16", "--dtype"]),
         (["--no_use_fast_tokenizer"], ["use_fast_tokenizer"]),
@@ -135,3 +137,14 @@ def test_a_small_rate_moves_the_norms_of_a_bfloat16_file(cli, flags, out, tmp_pa
     # Adam's first update moves every weight by the rate.
     np.testing.assert_allclose(abs(load_pretrained(out).params["final_norm"]["scale"] - 1), 1e-5, rtol=0.02)
     assert json.loads((out / "config.json").read_text())["dtype"] == "float32"
+
+
+def test_python_values_are_converted_or_refused(tmp_path):
+    args = TrainingArguments(output_dir=tmp_path, max_steps=np.int64(2), save_steps=2.0, learning_rate=np.float32(0.5))
+    assert (
+        json.loads(json.dumps(args.public())).items() >= {"max_steps": 2, "save_steps": 2, "learning_rate": 0.5}.items()
+    )
+    assert ModelArguments(config_overrides={"n_layer": 2}).config_overrides == "n_layer=2"
+    for name, value in [("resume_from_checkpoint", True), ("max_steps", 2.5), ("do_eval", "no"), ("seed", None)]:
+        with pytest.raises(ArgumentError, match=name):
+            TrainingArguments(output_dir="o", **{name: value})

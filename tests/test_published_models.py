@@ -39,3 +39,17 @@ def test_a_fine_tuned_model_has_the_same_loss_in_pytorch(cli, english, out):
     ).ok()
     assert eval_loss(out) == pytest.approx(pytorch_loss(out, english, 4), abs=1e-4)
     assert eval_loss(out) < pytorch_loss("EleutherAI/gpt-neo-125m", english, 4)
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "EleutherAI/gpt-neo-125m", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
+)
+def test_float32_matches_pytorch_and_bfloat16_stays_close(cli, english, out, name):
+    losses = {"pytorch": pytorch_loss(name, english, 8)}
+    for dtype in ("float32", "bfloat16"):
+        data = ("--validation_file", english, "--block_size", 256, "--max_eval_samples", 8)
+        cli("--model_name_or_path", name, "--dtype", dtype, *data, "--do_eval", "--output_dir", out).ok()
+        losses[dtype] = eval_loss(out)
+    print(name, losses)
+    assert losses["float32"] == pytest.approx(losses["pytorch"], abs=1e-3)
+    assert losses["bfloat16"] == pytest.approx(losses["float32"], abs=0.02)

@@ -3,10 +3,12 @@
 import errno
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 
 from flax_clm import checkpoint, loop
+from flax_clm.output_dir import OutputDir
 from tests.helpers import (
     TINY_GPT2,
     TOKENIZER,
@@ -14,6 +16,7 @@ from tests.helpers import (
     checkpoint_steps,
     flax_arrays,
     records,
+    run_script,
     sample_text,
     snapshot,
 )
@@ -310,3 +313,65 @@ def test_evaluating_alone_leaves_a_run_alone(cli, flags, out):
     after = snapshot(out)
     assert after.pop("eval_results.json")
     assert after == before
+
+
+def test_results_never_describe_another_model(cli, flags, out):
+    cli(*flags, "--do_eval").ok()
+    cli(*flags, "--no_do_train", "--do_eval", RESUME, out / "checkpoint-2").refused("another model's results")
+    cli(*flags, RESUME, out / "checkpoint-6", "--max_steps", 8).ok()
+    assert not (out / "eval_results.json").exists()
+
+
+def test_a_rerun_keeps_what_the_user_kept_or_edited(cli, flags, out):
+    cli(*flags).ok()
+    (out / "checkpoint-2" / "training_state.json").unlink()
+    (out / "checkpoint-2" / "opt_state.msgpack").unlink()
+    (out / "generation_config.json").write_text('{"top_k": 5}')
+    kept = snapshot(out / "checkpoint-2")
+    cli(*flags).ok()
+    assert snapshot(out / "checkpoint-2") == kept
+    assert (out / "generation_config.json").read_text() == '{"top_k": 5}'
+
+
+def test_what_a_kill_leaves_of_a_save_or_a_removal_is_cleared(cli, flags, out):
+    cli(*flags, "--stop_steps", 4).ok()
+    (out / "checkpoint-2" / "training_state.json").rename(out / "checkpoint-2" / ".flax_clm-uncommitted.json")
+    (out / "checkpoint-5" / ".flax_clm-draft").mkdir(parents=True)
+    (out / "checkpoint-5" / ".flax_clm-draft" / "flax_model.msgpack").write_bytes(b"cut")
+    cli(*flags).ok()
+    assert checkpoint_steps(out) == [4, 6]
+
+
+def test_overwriting_removes_a_link_but_not_its_target(cli, flags, out, tmp_path):
+    cli(*flags).ok()
+    (out / "checkpoint-4").rename(tmp_path / "kept")
+    (out / "checkpoint-4").symlink_to(tmp_path / "kept")
+    kept = snapshot(tmp_path / "kept")
+    cli(*flags, OVERWRITE, "--seed", 1).ok()
+    assert snapshot(tmp_path / "kept") == kept
+
+
+def test_a_checkpoint_is_never_an_output_folder(cli, flags, unbroken):
+    before, folder = snapshot(unbroken), unbroken / "checkpoint-2"
+    cli(*flags, RESUME, folder, OVERWRITE, "--output_dir", folder).refused("is a checkpoint")
+    assert snapshot(unbroken) == before
+
+
+def test_the_same_command_on_other_devices_overwrites_nothing(cli, flags, out):
+    cli(*flags, OVERWRITE, "--stop_steps", 2).ok()
+    before = snapshot(out)
+    run_script(*flags, OVERWRITE, devices=2).refused("number of devices")
+    assert snapshot(out) == before
+
+
+def test_resuming_a_last_checkpoint_elsewhere_can_be_repeated(cli, flags, out, unbroken):
+    for _ in range(2):
+        cli(*flags, RESUME, unbroken / "checkpoint-6").ok()
+    assert (out / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
+
+
+def test_a_second_run_is_refused_while_the_first_lives(cli, flags, out):
+    cli(*flags, "--stop_steps", 2).ok()
+    with closing(OutputDir(out, lock=True)):
+        cli(*flags).refused("Another run is using")
+    cli(*flags).ok()

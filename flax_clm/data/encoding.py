@@ -47,8 +47,7 @@ class Encoder:
     def _special_tokens(self) -> tuple[list[int], list[int]]:
         """What the tokenizer itself puts before and after a text, such as Llama's start token."""
         (bare,) = self._encode(["a"])
-        whole = self._tokenizer.build_inputs_with_special_tokens(bare) if not self._backend else None
-        whole = whole or self._backend.encode("a").ids  # type: ignore[union-attr]
+        whole = self._backend.encode("a").ids if self._backend else self._tokenizer("a")["input_ids"]
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
 

@@ -51,6 +51,10 @@ class BatchOrder:
         # Rounded first, since 1.1 * 10 is a little over 11.
         return max(math.ceil(round(epochs * self.steps_per_epoch, 6)) - done, 0)
 
+    def position_after(self, steps: int) -> int:
+        epochs, rest = divmod(steps, self.steps_per_epoch)
+        return epochs * self.blocks + rest * self.batch_size
+
     def take(self, rows_consumed: int) -> tuple[np.ndarray, int]:
         """The next batch's blocks, and the rows consumed after it. Dropped rows count as consumed."""
         epoch, start = divmod(rows_consumed, self.blocks)
@@ -114,8 +118,11 @@ def data_loader(
     repeat: bool = False,
 ) -> DataLoader:
     """Batches of `blocks` (or of a 2-D array's rows) to the end of the epoch, or without end. A `seed` shuffles."""
-    if isinstance(blocks, np.ndarray):
-        blocks = Blocks(blocks.reshape(-1), blocks.shape[1])
+    if not isinstance(blocks, Blocks):
+        rows = np.asarray(blocks)
+        if rows.ndim != 2 or rows.dtype.kind not in "iu" or rows.shape[1] < 2 or not len(rows):
+            raise DataError(f"Blocks must be a 2-D array of token ids, not {rows.dtype} of shape {rows.shape}.")
+        blocks = Blocks(rows.reshape(-1), rows.shape[1])
     batch_size = per_device_batch_size * gradient_accumulation_steps * jax.device_count()
     order = BatchOrder(len(blocks), batch_size, seed, drop_last)
     return DataLoader(blocks, order, gradient_accumulation_steps, rows_consumed, repeat)

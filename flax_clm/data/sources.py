@@ -8,6 +8,7 @@ from typing import Any
 
 from flax_clm.arguments import DataTrainingArguments, ModelArguments
 from flax_clm.data import tables
+from flax_clm.data.delimited import delimited_texts
 from flax_clm.errors import DataError, one_line
 from flax_clm.formats.files import file_checksum, json_checksum
 
@@ -68,9 +69,7 @@ def _read_file(path: Path, data: DataTrainingArguments) -> Iterator[Document]:
     elif suffix in _JSON:
         yield from map(_row, _decoded(path, lambda file: tables.json_texts(file, data.text_column_name)))
     else:
-        read = functools.partial(
-            tables.delimited_texts, wanted=data.text_column_name, usual_delimiter=_DELIMITED[suffix]
-        )
+        read = functools.partial(delimited_texts, wanted=data.text_column_name, usual_delimiter=_DELIMITED[suffix])
         yield from map(_row, _decoded(path, read))
 
 
@@ -79,7 +78,9 @@ def _decoded(path: Path, read: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield from read(file)
     except UnicodeDecodeError as error:
-        raise DataError(f"{path} isn't UTF-8 ({error.reason}). Save it as UTF-8.") from None
+        raise DataError(
+            f"{path} isn't UTF-8, at {error.object[max(error.start - 20, 0) : error.end + 20]!r}. Save it as UTF-8."
+        ) from None
 
 
 def _text_parts(file: Any, keep_linebreaks: bool) -> Iterator[str]:
@@ -95,6 +96,8 @@ def _dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[
     import datasets
 
     name = str(data.dataset_name)
+    if Path(name).is_file():
+        raise DataError(f"--dataset_name {name} is a file. Pass it as --train_file.")
     where = {"path": name, "name": data.dataset_config_name, "cache_dir": model.cache_dir, "token": model.token}
     try:
         builder = datasets.load_dataset_builder(**where)
@@ -102,6 +105,7 @@ def _dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[
         if files and all(
             path.suffix.lower() in _READABLE and path.is_file() for each in files.values() for path in each
         ):
+            _check_folder(Path(name), files)
             return {split: _from_files(f"{name} ({split})", paths, data) for split, paths in files.items()}
         # Left to its defaults, `datasets` drops line ends and reads "NA" as nothing.
         faithful: dict[str, dict] = {
@@ -109,6 +113,8 @@ def _dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[
             "text": {"sample_by": "document", "encoding": "utf-8-sig"},
         }
         splits = datasets.load_dataset(**where, **faithful.get(builder.name, {}))
+    except DataError:
+        raise
     except Exception as error:  # it raises many kinds, for the network, the Hub and each format
         raise DataError(f"Can't load --dataset_name {name}: {one_line(error.__cause__ or error)}") from error
     wanted = [split for split in ("train", "validation") if split in splits]
@@ -117,9 +123,26 @@ def _dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[
     return {split: _from_dataset(f"{name} ({split})", splits[split], data.text_column_name) for split in wanted}
 
 
+def _check_folder(folder: Path, files: dict[str, list[Path]]) -> None:
+    """`datasets` sorts files into splits by their names and takes one format only, without a word on the rest."""
+    taken = {path.resolve() for paths in files.values() for path in paths}
+    card = folder / "README.md"
+    if card.is_file() and card.read_bytes().startswith(b"---"):
+        return  # its metadata may choose the files
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        is_data = path.suffix.lower() in _READABLE and path.stem not in ("README", "dataset_info", "dataset_infos")
+        if is_data and not is_hidden and path.resolve() not in taken:
+            raise DataError(
+                f"{path} would be left out of {folder}, whose splits are {', '.join(files)}. Use one format, and "
+                "put train, validation or test in the name of every file or of none."
+            )
+
+
 def _from_dataset(name: str, dataset: Any, wanted: str | None) -> TextSource:
     with_strings = [key for key, kind in dataset.features.items() if "string" in str(getattr(kind, "dtype", ""))]
-    column = tables.choose_column(dataset.column_names, with_strings, wanted, name)
+    nested = [key for key, kind in dataset.features.items() if not hasattr(kind, "pa_type") or hasattr(kind, "feature")]
+    column = tables.choose_column(dataset.column_names, with_strings + nested, wanted, name)
     if column not in with_strings:
         raise DataError(f"Column {column!r} of {name} doesn't hold strings. Choose another with --text_column_name.")
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+from flax_clm.errors import ModelError
+
 _STRIP = 32
 
 
@@ -29,6 +31,16 @@ class LazyArray:
 
 def contiguous(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """`array` in C order and `dtype`, copied only if need be."""
+    try:
+        with np.errstate(over="raise"):
+            return _copy(array, dtype)
+    except FloatingPointError:
+        raise ModelError(
+            f"A weight is too large for {np.dtype(dtype).name}. Use --dtype bfloat16 or float32."
+        ) from None
+
+
+def _copy(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     if array.ndim != 2 or array.strides[1] <= array.strides[0]:
         return np.asarray(array, dtype, order="C")
     # NumPy's own transposing copy misses the cache on every element. Narrow strips stay inside it.

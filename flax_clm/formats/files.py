@@ -3,10 +3,15 @@
 import hashlib
 import json
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
+
+DRAFT = ".flax_clm-draft"
 
 
 def file_checksum(path: Path) -> str:
@@ -25,6 +30,33 @@ def make_durable(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+@contextmanager
+def draft_folder(folder: Path) -> Iterator[Path]:
+    """A place inside `folder` to write files that must not be seen until all are whole."""
+    draft = folder / DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def move_in(draft: Path, names: list[str]) -> None:
+    """Make these files durable, and only then let them replace those beside the draft folder."""
+    for name in names:
+        (draft / name).chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
+        make_durable(draft / name)
+    for name in names:
+        (draft.parent / name).parent.mkdir(exist_ok=True)
+        (draft / name).replace(draft.parent / name)
+    make_durable(draft.parent)
 
 
 def write_text(path: Path, text: str) -> None:

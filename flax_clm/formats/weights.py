@@ -1,11 +1,13 @@
-"""A folder's weights as named tensors: safetensors or Flax msgpack, in one file or in shards with an index."""
+"""A folder's weights as named tensors: safetensors, Flax msgpack or PyTorch, in one file or in shards with an index."""
 
 import functools
 import re
+import zipfile
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -19,11 +21,12 @@ from flax_clm.formats.files import read_json, write_json
 
 Style = Literal["torch", "flax"]
 
-SAFETENSORS, MSGPACK = "model.safetensors", "flax_model.msgpack"
-FORMATS = (SAFETENSORS, MSGPACK)  # in order of preference
+SAFETENSORS, MSGPACK, PICKLE = "model.safetensors", "flax_model.msgpack", "pytorch_model.bin"
+FORMATS = (SAFETENSORS, MSGPACK, PICKLE)  # in order of preference
 INDEX = ".index.json"
 MAX_SHARD_BYTES = 5 * 10**9
 
+_READERS = 4
 _SAFETENSORS_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
@@ -38,9 +41,10 @@ class WeightFiles:
 
     def open(self) -> dict[str, LazyArray]:
         tensors: dict[str, LazyArray] = {}
+        opener = {SAFETENSORS: _open_safetensors, MSGPACK: _open_msgpack, PICKLE: _open_pickle}[self.format]
         for path in self.paths:
             try:
-                tensors |= _open_msgpack(path) if self.format == MSGPACK else _open_safetensors(path)
+                tensors |= opener(path)
             except (OSError, ValueError, safetensors.SafetensorError) as error:
                 raise ModelError(f"Can't read the weights in {path}: {one_line(error)}.") from error
         return tensors
@@ -78,6 +82,28 @@ def _open_safetensors(path: Path) -> dict[str, LazyArray]:
     return tensors
 
 
+def _open_pickle(path: Path) -> dict[str, LazyArray]:
+    try:
+        import torch
+    except ImportError:
+        raise ModelError(
+            f"This model's only weights are in {path.name}, which takes PyTorch to read. "
+            "Install torch, or use a copy of the model with safetensors."
+        ) from None
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # unpickling raises anything, and PyTorch's text suggests trusting the file
+        raise ValueError("it is damaged, or holds more than weights, which won't be unpickled") from error
+    if not isinstance(stored, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in stored.values()):
+        raise ValueError("it holds something other than named tensors")
+
+    def lazy(tensor: Any) -> LazyArray:
+        dtype = np.dtype(np.float32 if tensor.is_floating_point() else np.uint8)
+        return LazyArray(tuple(tensor.shape), dtype, lambda: tensor.detach().float().numpy())
+
+    return {name: lazy(tensor) for name, tensor in stored.items()}
+
+
 def write_msgpack(folder: Path, tensors: Mapping[str, LazyArray]) -> None:
     flax_msgpack.write_tree(folder / MSGPACK, nested(tensors))
 
@@ -99,7 +125,10 @@ def write_safetensors(folder: Path, tensors: Mapping[str, LazyArray], max_shard_
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SAFETENSORS)
-        safetensors.numpy.save_file({name: tensors[name].read() for name in names}, path, metadata={"format": "pt"})
+        with ThreadPoolExecutor(_READERS) as threads:
+            arrays = dict(zip(names, threads.map(lambda name: tensors[name].read(), names), strict=True))
+        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
+        del arrays
         weight_map |= dict.fromkeys(names, path.name)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())

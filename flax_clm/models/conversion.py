@@ -6,10 +6,11 @@ them, such as Adam's moments.
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from numpy.typing import DTypeLike
@@ -22,7 +23,6 @@ from flax_clm.models.config import DecoderConfig
 from flax_clm.models.decoder import Params, param_shapes
 from flax_clm.models.families import family_of
 
-_EMBEDDING = {"torch": "weight", "flax": "embedding"}
 # Constants that some PyTorch files carry beside the weights.
 _BUFFER = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|\.inv_freq$|\.embed_positions(\.weights)?$")
 
@@ -37,17 +37,23 @@ class Tensor:
     groups: int  # joined leaves alternate in this many slices
 
     def join(self, leaves: Mapping[tuple[str, ...], Any]) -> np.ndarray:
-        parts = [np.asarray(leaves[source]) for source in self.sources]
+        found = [leaves[source] for source in self.sources]
+        parts = [leaf.make() if isinstance(leaf, LazyArray) else np.asarray(leaf) for leaf in found]
         whole, lead = parts[0], parts[0].shape[:-1]
         if len(parts) > 1:
-            whole = np.stack([part.reshape(*lead, self.groups, -1) for part in parts], axis=-2).reshape(*lead, -1)
+            grouped = [contiguous(part, part.dtype).reshape(*lead, self.groups, -1) for part in parts]
+            whole = np.stack(grouped, axis=-2).reshape(*lead, -1)
         return whole.T if self.transposed else whole
 
-    def split(self, stored: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
-        whole = stored.T if self.transposed else stored
-        lead = whole.shape[:-1]
-        parts = whole.reshape(*lead, self.groups, len(self.sources), -1)
-        return {source: parts[..., index, :].reshape(*lead, -1) for index, source in enumerate(self.sources)}
+    def split(self, read: Callable[[], np.ndarray]) -> dict[tuple[str, ...], LazyArray]:
+        *lead, last = self.shape[::-1] if self.transposed else self.shape
+
+        def part(index: int) -> np.ndarray:
+            whole = read().T if self.transposed else read()
+            return whole.reshape(*lead, self.groups, len(self.sources), -1)[..., index, :].reshape(*lead, -1)
+
+        shape, dtype = (*lead, last // len(self.sources)), np.dtype(np.float32)
+        return {source: LazyArray(shape, dtype, functools.partial(part, i)) for i, source in enumerate(self.sources)}
 
 
 @functools.lru_cache(maxsize=8)
@@ -85,30 +91,46 @@ def to_tensors(
     params: Params, config: DecoderConfig, style: Style, dtype: DTypeLike = np.float32
 ) -> dict[str, LazyArray]:
     """The file's tensors by name, each made only when a writer gets to it."""
-    leaves = flatten_dict(params)
-    return {
+    leaves, table = flatten_dict(params), tensor_table(config, style)
+    tensors = {
         name: LazyArray(tensor.shape, np.dtype(dtype), functools.partial(tensor.join, leaves))
-        for name, tensor in tensor_table(config, style).items()
+        for name, tensor in table.items()
     }
+    if style == "flax" and config.tied_head and family_of(config.model_type).layout.flax_never_ties:
+        embeddings, head = _tied_names(config, style)
+        tensors[head] = tensors[embeddings].transposed()
+    return tensors
+
+
+def _tied_names(config: DecoderConfig, style: Style) -> tuple[str, str]:
+    layout = family_of(config.model_type).layout
+    embedding, kernel = ("weight", "weight") if style == "torch" else ("embedding", "kernel")
+    return f"{layout.base}.{layout.outer['tokens']}.{embedding}", f"{layout.head}.{kernel}"
+
+
+def _by_full_name(tensors: Mapping[str, LazyArray], config: DecoderConfig, style: Style) -> dict[str, LazyArray]:
+    base, table = family_of(config.model_type).layout.base, tensor_table(config, style)
+    weights = {name: array for name, array in tensors.items() if not _BUFFER.search(name)}
+    return {f"{base}.{name}" if f"{base}.{name}" in table else name: array for name, array in weights.items()}
+
+
+def has_own_head(tensors: Mapping[str, LazyArray], config: DecoderConfig, style: Style) -> bool:
+    """Whether the file holds a head that is more than a copy of the embeddings."""
+    embeddings, head = map(_by_full_name(tensors, config, style).get, _tied_names(config, style))
+    if embeddings is None or head is None:
+        return False
+    return not np.array_equal(embeddings.read(), (head if style == "torch" else head.transposed()).read())
 
 
 def from_tensors(tensors: Mapping[str, LazyArray], config: DecoderConfig, style: Style, origin: object) -> Params:
-    """The decoder's tree, in float32 on the devices. A missing, extra or misshapen tensor is an error."""
-    layout, table = family_of(config.model_type).layout, tensor_table(config, style)
-    found = {}
-    for name, array in tensors.items():
-        if not _BUFFER.search(name):
-            found[f"{layout.base}.{name}" if f"{layout.base}.{name}" in table else name] = array
+    """The decoder's tree, with leaves not yet read. A missing, extra or misshapen tensor is an error.
 
-    head = found.pop(f"{layout.head}.{'weight' if style == 'torch' else 'kernel'}", None) if config.tied_head else None
-    if head is not None:
-        head = head if style == "torch" else head.transposed()
-        embeddings = found.setdefault(f"{layout.base}.{layout.outer['tokens']}.{_EMBEDDING[style]}", head)
-        if embeddings is not head and not np.array_equal(embeddings.read(), head.read()):
-            raise ModelError(
-                f"The config ties {layout.head} to the embeddings, but in {origin} they differ. "
-                "To use both, pass --config_overrides tie_word_embeddings=false."
-            )
+    Under a tied config, a head in the file is passed over: ask `has_own_head` first.
+    """
+    table, found = tensor_table(config, style), _by_full_name(tensors, config, style)
+    embeddings_name, head_name = _tied_names(config, style)
+    if config.tied_head and (head := found.pop(head_name, None)):
+        found.setdefault(embeddings_name, head if style == "torch" else head.transposed())
 
     problems = [f"{name} is missing" for name in table if name not in found]
     problems += [f"{name} is unexpected" for name in found if name not in table]
@@ -123,8 +145,30 @@ def from_tensors(tensors: Mapping[str, LazyArray], config: DecoderConfig, style:
     if problems:
         more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
         raise ModelError(f"The weights in {origin} don't fit the config: {'; '.join(problems[:3])}{more}.")
-    leaves = {}
-    for name, tensor in table.items():
-        for path, leaf in tensor.split(found[name].read()).items():
-            leaves[path] = parallel.replicate(contiguous(leaf, np.float32))
+    # The parts of a joined tensor are neighbours, so keeping the last one read is enough to read each once.
+    read = functools.lru_cache(maxsize=1)(lambda name: found[name].make())
+    parts = (tensor.split(functools.partial(read, name)) for name, tensor in table.items())
+    return unflatten_dict({path: leaf for each in parts for path, leaf in each.items()})
+
+
+def to_devices(params: Params, dtype: DTypeLike = np.float32) -> Params:
+    """Read lazy leaves one by one, so that the host never holds more than two of them."""
+    leaves, previous = {}, None
+    for path, lazy in flatten_dict(params).items():
+        leaves[path] = parallel.replicate(lazy.make().astype(dtype, copy=False))
+        jax.block_until_ready(previous)
+        previous = leaves[path]
     return unflatten_dict(leaves)
+
+
+def grow_vocabulary(params: Params, size: int) -> Params:
+    """Lazy leaves with more tokens. Each new one starts as the mean of the old, which barely moves any prediction."""
+
+    def grown(lazy: LazyArray, axis: int) -> LazyArray:
+        widths = [(0, size - length if index == axis else 0) for index, length in enumerate(lazy.shape)]
+        shape = tuple(length + extra for length, (_, extra) in zip(lazy.shape, widths, strict=True))
+        return LazyArray(shape, lazy.dtype, lambda: np.pad(lazy.read(), widths, mode="mean"))
+
+    axes = {("tokens", "embedding"): 0, ("head", "kernel"): 1, ("head", "bias"): 0}
+    leaves = flatten_dict(params)
+    return unflatten_dict({path: grown(leaf, axes[path]) if path in axes else leaf for path, leaf in leaves.items()})

@@ -13,11 +13,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import DTypeLike
 
 from flax_clm.models.config import ACTIVATIONS, DecoderConfig, LayerConfig
 from flax_clm.models.positions import rotate, sinusoids
-from flax_clm.ops.attention import Kernel, attention, choose_kernel
+from flax_clm.ops.attention import Kernel, attend, attention, choose_kernel
 from flax_clm.ops.dropout import dropout
 from flax_clm.ops.loss import Head, head_logits
 from flax_clm.ops.matmul import einsum
@@ -26,15 +27,24 @@ from flax_clm.parallel import Hardware, local_hardware
 Params = dict[str, Any]
 
 
+class Cursor(struct.PyTreeNode):
+    """Where new tokens go in the key-value cache, which is the decoder's `cache` collection."""
+
+    slot: Any  # of the first new token, in every row
+    padding: jax.Array  # [B]: how many slots at the left of each row hold no token
+    capacity: int = struct.field(pytree_node=False)
+
+
 class Dense(nn.Module):
     features: int
     use_bias: bool
     init_std: float
+    out_dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.features))
-        y = einsum("BTD,DF->BTF", x, kernel.astype(x.dtype))
+        y = einsum("BTD,DF->BTF", x, kernel.astype(x.dtype), self.out_dtype)
         return y + self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype) if self.use_bias else y
 
 
@@ -61,7 +71,7 @@ class Layer(nn.Module):
     kernel: Kernel
 
     @nn.compact
-    def __call__(self, x: jax.Array, positions: jax.Array, keys: jax.Array | None) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array, keys: jax.Array | None, cursor: Cursor | None) -> jax.Array:
         config, residual = self.config, self.config.residual
         attention_key, activation_key, *residual_keys = [None] * 4 if keys is None else keys
 
@@ -76,7 +86,7 @@ class Layer(nn.Module):
 
         attention_input = x if residual == "post" else norm("attention", x)
         with jax.named_scope("attention"):
-            update = self._attention(attention_input.astype(self.dtype), positions, attention_key)
+            update = self._attention(attention_input.astype(self.dtype), positions, attention_key, cursor)
         attended = add("attention", x, update, residual_keys[0])
 
         if residual == "post":
@@ -89,20 +99,43 @@ class Layer(nn.Module):
             update = self._mlp(mlp_input.astype(self.dtype), activation_key)
         return add("mlp", attended, update, residual_keys[1])
 
-    def _attention(self, x: jax.Array, positions: jax.Array, key: jax.Array | None) -> jax.Array:
+    def _attention(self, x: jax.Array, positions: jax.Array, key: jax.Array | None, cursor: Cursor | None) -> jax.Array:
         config, rows = self.config, x.shape[:2]
 
-        def project(name: str, heads: int) -> jax.Array:
-            flat = Dense(heads * config.head_dim, config.qkv_bias, config.init_std, name=name)(x)
+        # Pythia's key biases reach 65 and its queries 1,300, so rounding a key to 16 bits would drown its scores.
+        # Moving all keys by one vector leaves the softmax as it is: the bias is taken off again before rounding.
+        centre_keys = (
+            config.qkv_bias and self.layer.rotary and x.dtype != jnp.float32 and not self.layer.attention.softcap
+        )
+
+        def project(name: str, heads: int, out_dtype: DTypeLike | None = None) -> jax.Array:
+            flat = Dense(heads * config.head_dim, config.qkv_bias, config.init_std, out_dtype, name=name)(x)
             return flat.reshape(*rows, heads, config.head_dim)
 
-        q, k, v = project("q", config.heads), project("k", config.kv_heads), project("v", config.kv_heads)
+        q, v = project("q", config.heads), project("v", config.kv_heads)
+        k = project("k", config.kv_heads, jnp.float32 if centre_keys else None)
         if config.qk_norm:
             q, k = Norm(config, name="q_norm")(q), Norm(config, name="k_norm")(k)
         if self.layer.rotary:
             q, k = rotate(q, positions, self.layer.rotary), rotate(k, positions, self.layer.rotary)
-        mixed = attention(q.astype(v.dtype), k.astype(v.dtype), v, self.layer.attention, self.kernel, key)
+        if centre_keys and not config.qk_norm:
+            k -= self.variables["params"]["k"]["bias"].reshape(k.shape[2:])
+        q, k = q.astype(v.dtype), k.astype(v.dtype)
+        if cursor is None:
+            mixed = attention(q, k, v, self.layer.attention, self.kernel, key)
+        else:
+            slots, queries = jnp.arange(cursor.capacity), cursor.slot + jnp.arange(rows[1])[:, None]
+            distance = jnp.where(slots >= cursor.padding[:, None, None], queries - slots, -1)
+            k, v = self._remember("keys", k, cursor), self._remember("values", v, cursor)
+            mixed = attend(q, k, v, distance, self.layer.attention)
         return self._to_residual("out", mixed.reshape(*rows, -1), config.out_bias)
+
+    def _remember(self, name: str, new: jax.Array, cursor: Cursor) -> jax.Array:
+        """Add to the cache, and return all of it. It is kept heads first, as the products read it."""
+        batch, _, heads, head_dim = new.shape
+        cache = self.variable("cache", name, jnp.zeros, (batch, heads, cursor.capacity, head_dim), new.dtype)
+        cache.value = jax.lax.dynamic_update_slice_in_dim(cache.value, new.swapaxes(1, 2), cursor.slot, axis=2)
+        return cache.value.swapaxes(1, 2)
 
     def _mlp(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
         config = self.config
@@ -137,18 +170,23 @@ class Decoder(nn.Module):
         return head_logits(hidden, output_head(self.variables["params"]), self.config.logit_softcap)
 
     @nn.compact
-    def hidden_states(self, input_ids: jax.Array, dropout_rng: jax.Array | None = None) -> jax.Array:
+    def hidden_states(
+        self, input_ids: jax.Array, dropout_rng: jax.Array | None = None, cursor: Cursor | None = None
+    ) -> jax.Array:
         """What the output head reads: [B,T,D], in `dtype`."""
         config, depth = self.config, len(self.config.layers)
         keys: Any = [None] * (depth + 1) if dropout_rng is None else jax.random.split(dropout_rng, (depth + 1, 4))
         positions = jnp.arange(input_ids.shape[1])[None]
+        if cursor is not None:
+            last = config.max_positions and config.max_positions - 1
+            positions = jnp.clip(positions + cursor.slot - cursor.padding[:, None], 0, last)
         kernel, _ = self.attention_kernel(training=dropout_rng is not None)
 
         x = self._embed(input_ids, positions)
         x = dropout(x, config.embedding_dropout, None if dropout_rng is None else keys[depth][0])
         layer_class = nn.remat(Layer) if self.gradient_checkpointing else Layer
         for index, layer in enumerate(config.layers):
-            x = layer_class(config, layer, self.dtype, kernel, name=f"layer_{index}")(x, positions, keys[index])
+            x = layer_class(config, layer, self.dtype, kernel, name=f"layer_{index}")(x, positions, keys[index], cursor)
         x = (Norm(config, name="final_norm")(x) if config.final_norm else x).astype(self.dtype)
         if config.embedding_width:
             x = Dense(config.embedding_width, False, config.init_std, name="project_out")(x)
@@ -173,7 +211,7 @@ class Decoder(nn.Module):
             x = Dense(config.width, False, config.init_std, name="project_in")(x.astype(self.dtype))
         if config.positions == "learned":
             assert config.max_positions is not None
-            if input_ids.shape[1] > config.max_positions:
+            if input_ids.shape[1] > config.max_positions and not self.is_mutable_collection("cache"):
                 raise ValueError(f"{input_ids.shape[1]} tokens exceed the model's {config.max_positions} positions.")
             rows = config.max_positions + config.position_offset
             x += nn.Embed(rows, config.width, embedding_init=normal, name="positions")(

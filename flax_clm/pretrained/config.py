@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,31 @@ from flax_clm.models.families import Config, family_of
 from flax_clm.pretrained.location import Location
 
 CONFIG = "config.json"
+# Two keys of ours: the weights beside this config mean what it says; and, on the Hub, the run that pushed them.
+WRITTEN_BY_US, RUN_ID = "written_by_flax_clm", "flax_clm_run_id"
 
 Options = dict[str, Any]
 
 
 def read_options(location: Location) -> Options:
     path = location.local_path if location.local_path and location.local_path.is_file() else location.file(CONFIG)
+    if path is None and location.local_path is None:
+        raise ModelError(
+            f"{location} is no local folder, and the Hub is offline or has no {CONFIG} for it. Check the name."
+        )
     if path is None:
-        raise ModelError(f"{location} has no {CONFIG}.")
+        saved = sorted(location.local_path.glob(f"*/{CONFIG}"), key=os.path.getmtime) if location.local_path else []
+        raise ModelError(f"{location} has no {CONFIG}." + (f" Did you mean {saved[-1].parent}?" if saved else ""))
     try:
         return dict(read_json(path))
     except (ValueError, TypeError) as error:
         raise ModelError(f"{path} isn't a JSON config: {one_line(error)}.") from error
 
 
-def parse_overrides(text: str | None) -> Options:
+def parse_overrides(text: str | Options | None) -> Options:
     """`a=1,b=relu,c=[1,2]` as a dict. A value is JSON if it can be, and otherwise a string."""
+    if isinstance(text, dict):
+        return text
     overrides = {}
     for item in re.split(r",(?=\s*\w+\s*=)", text.strip().rstrip(",")) if text else []:
         name, equals, value = (part.strip() for part in item.partition("="))
@@ -58,7 +68,16 @@ def build_config(options: Options, overrides: Options | None = None) -> Config:
 
 
 # We run no code from a repository and store only float32, whatever the config came with.
-_NOT_OURS = ("model_type", "auto_map", "dtype", "torch_dtype", "_name_or_path", "transformers_version")
+_NOT_OURS = (
+    "model_type",
+    "auto_map",
+    "dtype",
+    "torch_dtype",
+    "_name_or_path",
+    "transformers_version",
+    WRITTEN_BY_US,
+    RUN_ID,
+)
 
 
 def _override(options: Options, overrides: Options, config_class: Any) -> Options:
@@ -67,9 +86,10 @@ def _override(options: Options, overrides: Options, config_class: Any) -> Option
 
     options, overrides = canonical(options), canonical(_with_version_4_rope(overrides, options["model_type"]))
     known = config_options(config_class()) | options
-    for name in overrides.keys() - (known.keys() - set(_NOT_OURS) - {"attention_layers"}):
-        close = difflib.get_close_matches(name, known.keys() - {name}, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(known))}."
+    settable = known.keys() - set(_NOT_OURS) - {"attention_layers"}
+    for name in overrides.keys() - settable:
+        close = difflib.get_close_matches(name, settable, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(settable))}."
         raise ArgumentError(f"--config_overrides: a {options['model_type']} config has no option {name} to set. {hint}")
 
     changed = {name for name, value in overrides.items() if known[name] != value}
@@ -118,5 +138,5 @@ def config_options(config: Config) -> Options:
 
 
 def write_config(folder: Path, config: Config, dtype: str = "float32") -> None:
-    ours = {"architectures": [family_of(config.model_type).architecture], "dtype": dtype}
+    ours = {"architectures": [family_of(config.model_type).architecture], "dtype": dtype, WRITTEN_BY_US: True}
     write_json(folder / CONFIG, dict(sorted((config_options(config) | ours).items())))

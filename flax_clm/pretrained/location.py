@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from flax_clm.errors import ModelError, one_line
-from flax_clm.formats.weights import FORMATS, INDEX, WeightFiles, shard_names
+from flax_clm.formats.weights import FORMATS, INDEX, MSGPACK, WeightFiles, shard_names
+
+STATE = "training_state.json"  # what makes a folder a checkpoint
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,11 @@ class Location:
     name: str
     token: str | None = field(default=None, repr=False)
     cache_dir: str | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.revision and self.local_path:
+            raise ModelError(f"--model_revision is for Hub repositories, but {self.name} is a local folder. Drop it.")
 
     def __str__(self) -> str:
         return self.name
@@ -24,7 +31,7 @@ class Location:
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        return {"token": self.token, "cache_dir": self.cache_dir}
+        return {"token": self.token, "cache_dir": self.cache_dir, "revision": self.revision}
 
     def file(self, name: str) -> Path | None:
         """The file on this disk, downloaded if need be, or None if there is no such file."""
@@ -38,18 +45,20 @@ class Location:
             found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.hub_options)
         except (OSError, ValueError) as error:
             raise ModelError(
-                f"{self.name} is no local folder, and the Hub didn't give its {name}. Check the name, and pass --token "
-                f"if it is private. ({one_line(error, 200)})"
+                f"{self.name} is no local folder, and the Hub didn't give its {name}. Check the name and revision, "
+                f"and pass --token if it is private. ({one_line(error, 200, self.token)})"
             ) from error
         return Path(found) if found else None
 
     def weights(self) -> WeightFiles:
-        for format in FORMATS:
+        # A checkpoint's weights are its msgpack. Any others beside them came with the model that it started from.
+        is_checkpoint = self.local_path and self.file(STATE) and (self.file(MSGPACK) or self.file(MSGPACK + INDEX))
+        for format in [MSGPACK] if is_checkpoint else FORMATS:
             if single := self.file(format):
                 return WeightFiles(format, (single,))
             if index := self.file(format + INDEX):
                 return WeightFiles(format, tuple(self._shard(name, index) for name in shard_names(index)))
-        raise ModelError(f"{self} holds no weights: there is no {' or '.join(FORMATS)} in it.")
+        raise ModelError(f"{self} holds no weights: there is no {', '.join(FORMATS)} in it.")
 
     def _shard(self, name: str, index: Path) -> Path:
         if shard := self.file(name):

@@ -1,9 +1,8 @@
 """A whole model: loading one from a folder or the Hub, and saving one that transformers can load."""
 
+import dataclasses
+import math
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,29 @@ import jax
 import numpy as np
 
 from flax_clm import parallel
-from flax_clm.formats.files import make_durable, read_json, write_json
-from flax_clm.formats.weights import WeightFiles, is_weights_file, write_msgpack, write_safetensors
-from flax_clm.models.config import DecoderConfig
-from flax_clm.models.conversion import from_tensors, to_tensors
+from flax_clm.errors import ArgumentError, CheckpointError, ModelError, one_line
+from flax_clm.formats.files import draft_folder, files_in, move_in, read_json, write_json
+from flax_clm.formats.weights import (
+    MAX_SHARD_BYTES,
+    MSGPACK,
+    SAFETENSORS,
+    is_weights_file,
+    write_msgpack,
+    write_safetensors,
+)
+from flax_clm.models.conversion import from_tensors, has_own_head, to_devices, to_tensors
 from flax_clm.models.decoder import Decoder, Params
 from flax_clm.models.families import Config, decoder_config
-from flax_clm.pretrained.config import build_config, parse_overrides, read_options, write_config
-from flax_clm.pretrained.location import Location
-from flax_clm.pretrained.tokenizer import load_tokenizer, write_tokenizer
+from flax_clm.pretrained import old_flax
+from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options, write_config
+from flax_clm.pretrained.location import STATE, Location
+from flax_clm.pretrained.tokenizer import (
+    as_reloaded,
+    check_vocabulary,
+    load_tokenizer,
+    require_tokenizer,
+    write_tokenizer,
+)
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -36,14 +49,16 @@ class PretrainedModel:
     generation_config: dict[str, Any] | None = None
 
     def __call__(self, input_ids: Any) -> jax.Array:
-        ids = np.asarray(input_ids)
-        if ids.min() < 0 or ids.max() >= self.config.vocab_size:
-            raise ValueError(f"Token ids must lie between 0 and {self.config.vocab_size - 1}.")
-        return _logits(self.decoder, self.params, ids)
+        ids, config = np.asarray(input_ids), self.decoder.config
+        if ids.dtype.kind not in "iu" or not ids.size or ids.min() < 0 or ids.max() >= config.vocab_size:
+            raise ArgumentError(f"input_ids must be integers from 0 to {config.vocab_size - 1}.")
+        if config.max_positions and ids.shape[-1] > config.max_positions:
+            raise ArgumentError(f"{ids.shape[-1]} tokens exceed the model's {config.max_positions} positions.")
+        return _logits(self.decoder, self.params, ids.reshape(-1, ids.shape[-1])).reshape(*ids.shape, -1)
 
     @property
     def parameter_count(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.params))
 
     def __repr__(self) -> str:
         return f"PretrainedModel({self.config.model_type}, {self.parameter_count:,} parameters)"
@@ -57,67 +72,89 @@ def load_pretrained(
     *,
     dtype: str = "auto",
     config_overrides: str | None = None,
+    tokenizer_name: str | None = None,
+    revision: str | None = None,
     token: str | None = None,
     cache_dir: str | None = None,
     trust_remote_code: bool = False,
 ) -> PretrainedModel:
     """The model in a Hub repository, a folder or a checkpoint. Its weights are float32; it computes in `dtype`."""
-    location = Location(os.fspath(name_or_path), token, cache_dir)
-    config = build_config(read_options(location), parse_overrides(config_overrides))
-    decoder = Decoder(decoder_config(config), parallel.resolve_dtype(dtype))
-    params = load_params(location.weights(), decoder.config, location)
-    tokenizer = load_tokenizer(location, trust_remote_code)
-    return PretrainedModel(config, decoder, params, tokenizer, read_generation_config(location))
+    location = Location(os.fspath(name_or_path), token, cache_dir, revision)
+    model = open_pretrained(location, config_overrides, tokenizer_name, trust_remote_code)
+    decoder = Decoder(model.decoder.config, parallel.resolve_dtype(dtype))
+    return dataclasses.replace(model, decoder=decoder, params=to_devices(model.params))
 
 
-def load_params(files: WeightFiles, config: DecoderConfig, origin: object) -> Params:
-    return from_tensors(files.open(), config, files.style, origin)
+def open_pretrained(
+    location: Location, config_overrides: str | None, tokenizer_name: str | None, trust_remote_code: bool = False
+) -> PretrainedModel:
+    """A model whose weights are checked against its config, but not yet read."""
+    overrides = parse_overrides(config_overrides)
+    config = build_config(read_options(location), overrides)
+    params = open_params(location, config, overrides)
+    if tokenizer_name:
+        named = dataclasses.replace(location, name=tokenizer_name, revision=None)
+        tokenizer = as_reloaded(require_tokenizer(named, trust_remote_code), config)
+        check_vocabulary(tokenizer, config, "Name the tokenizer that the model was trained with.")
+    else:
+        tokenizer = load_tokenizer(location, trust_remote_code)
+    return PretrainedModel(config, Decoder(decoder_config(config)), params, tokenizer, read_generation_config(location))
+
+
+def open_params(location: Location, config: Config, overrides: Options) -> Params:
+    """Lazy weights. Where the files and `config` may mean different functions, only `overrides` can say which."""
+    files, decoder = location.weights(), decoder_config(config)
+    tensors = files.open()
+    readings = old_flax.readings(config) if files.style == "flax" and not old_flax.is_ours(location) else {}
+    if decoder.tied_head and "tie_word_embeddings" not in overrides and has_own_head(tensors, decoder, files.style):
+        readings["tie_word_embeddings"] = (False, True)
+    old_flax.check_settled(readings, overrides, location)
+    return from_tensors(tensors, decoder, files.style, location)
 
 
 def read_generation_config(location: Location) -> dict[str, Any] | None:
     path = location.file(GENERATION_CONFIG)
-    return read_json(path) if path else None
+    try:
+        return dict(read_json(path)) if path else None
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"{path} isn't a JSON object: {one_line(error)}. Mend or delete it.") from error
 
 
-def save_pretrained(model: PretrainedModel, directory: str | os.PathLike) -> list[str]:
-    """Write the weights as safetensors and as Flax msgpack, with the config and tokenizer. Returns the files' names."""
-    folder = Path(directory)
-    with _staging(folder) as draft:
-        write_safetensors(draft, to_tensors(model.params, model.decoder.config, "torch"))
-        write_flax_model(draft, model)
-        return sorted(path.name for path in draft.iterdir())
+def save_pretrained(
+    model: PretrainedModel,
+    directory: str | os.PathLike,
+    *,
+    dtype: str = "float32",
+    max_shard_bytes: int = MAX_SHARD_BYTES,
+    with_msgpack: bool = True,
+) -> list[str]:
+    """Write the weights as safetensors and Flax msgpack, with the config and tokenizer. Returns the files' names."""
+    folder, config = Path(directory).expanduser(), model.decoder.config
+    refuse_checkpoint(folder)
+    with draft_folder(folder) as draft:
+        write_safetensors(draft, to_tensors(model.params, config, "torch", dtype), max_shard_bytes)
+        if with_msgpack:
+            write_msgpack(draft, to_tensors(model.params, config, "flax", dtype))
+        write_description(draft, model, dtype)
+        written = files_in(draft)
+        move_in(draft, written)
+    # Older weights, sharded another way, would be loaded in place of these.
+    for path in list(folder.iterdir()):
+        if is_weights_file(path.name, (SAFETENSORS, MSGPACK)[: 1 + with_msgpack]) and path.name not in written:
+            path.unlink()
+    return written
 
 
-def write_flax_model(folder: Path, model: PretrainedModel) -> None:
-    write_msgpack(folder, to_tensors(model.params, model.decoder.config, "flax"))
-    write_config(folder, model.config)
+def refuse_checkpoint(folder: Path) -> None:
+    """A checkpoint is never written into: ours would fail its checksums, and the predecessor's may be the only copy."""
+    if (folder / STATE).exists() and any(is_weights_file(path.name) for path in folder.iterdir()):
+        raise CheckpointError(f"{folder} is a checkpoint, and nothing is ever written into one. Use another folder.")
+
+
+def write_description(folder: Path, model: PretrainedModel, dtype: str = "float32") -> None:
+    """All but the weights."""
+    write_config(folder, model.config, dtype)
     ids = {name: getattr(model.config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     write_json(folder / GENERATION_CONFIG, model.generation_config or {k: v for k, v in ids.items() if v is not None})
     if model.tokenizer is not None:
         write_tokenizer(folder, model.tokenizer)
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """A folder to write in, whose files replace those in `folder` only once all of them are whole."""
-    draft = folder / ".flax_clm-draft"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        written = sorted(draft.iterdir())
-        for path in written:
-            if path.is_file():
-                path.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
-                make_durable(path)
-        for path in written:
-            if path.is_dir():
-                shutil.rmtree(folder / path.name, ignore_errors=True)
-            path.replace(folder / path.name)
-        # Older weights, sharded another way, would be loaded in place of these.
-        for path in list(folder.iterdir()):
-            if is_weights_file(path.name) and draft / path.name not in written:
-                path.unlink()
-        make_durable(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

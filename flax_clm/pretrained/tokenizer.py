@@ -1,12 +1,20 @@
 """Loading and saving transformers tokenizers."""
 
+import logging
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from flax_clm.errors import ModelError, one_line
 from flax_clm.formats.files import read_json, write_json
+from flax_clm.models.families import Config
+from flax_clm.pretrained.config import write_config
 from flax_clm.pretrained.location import Location
 
+logger = logging.getLogger(__name__)
+
+_PROBE = "It's 12345, said the Kings.\n\n    caf\u00e9 (or not)"
+_LOADING_OPTIONS = ("token", "cache_dir", "revision", "is_local", "local_files_only")
 _SETTINGS = "tokenizer_config.json"
 _VOCABULARIES = (
     "tokenizer.json",
@@ -34,6 +42,22 @@ def load_tokenizer(location: Location, trust_remote_code: bool = False) -> Any |
     return tokenizer
 
 
+def require_tokenizer(location: Location, trust_remote_code: bool) -> Any:
+    tokenizer = load_tokenizer(location, trust_remote_code)
+    if tokenizer is None:
+        raise ModelError(
+            f"--tokenizer_name {location} holds no tokenizer files. Name a folder or repository that does."
+        )
+    return tokenizer
+
+
+def check_vocabulary(tokenizer: Any, config: Config, remedy: str) -> None:
+    if (size := vocabulary_size(tokenizer)) > config.vocab_size:
+        raise ModelError(
+            f"The tokenizer has {size} tokens, more than the model's vocab_size of {config.vocab_size}. {remedy}"
+        )
+
+
 def vocabulary_size(tokenizer: Any) -> int:
     """The rows that an embedding table needs for it."""
     return max(tokenizer.get_vocab().values()) + 1
@@ -47,4 +71,34 @@ def write_tokenizer(folder: Path, tokenizer: Any) -> None:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    write_json(folder / _SETTINGS, settings)
+    # Where it was loaded from, and how, is nobody else's business.
+    private = {name for name in settings if name.endswith(("_file", "_path")) or name in _LOADING_OPTIONS}
+    write_json(folder / _SETTINGS, {name: value for name, value in settings.items() if name not in private})
+
+
+def as_reloaded(tokenizer: Any, config: Config) -> Any:
+    """The tokenizer that transformers will make of this one in a saved model's folder.
+
+    For some families, such as qwen2, it forces the family's own way of splitting text onto any vocabulary. Training
+    with another way would give a model that is later fed other tokens than it learnt.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        write_tokenizer(Path(folder), tokenizer)
+        write_config(Path(folder), config)
+        reloaded = load_tokenizer(Location(folder))
+    assert reloaded is not None
+    before, after = tokenizer(_PROBE)["input_ids"], reloaded(_PROBE)["input_ids"]
+    if type(reloaded) is type(tokenizer) or (before == after and _splitting(reloaded) == _splitting(tokenizer)):
+        return tokenizer
+    if reloaded.decode(after) != tokenizer.decode(before):
+        raise ModelError(
+            f"transformers can't load this tokenizer with a {config.model_type} model. Use a byte-level one."
+        )
+    logger.info(
+        "Text is split as %s does it, which transformers uses for %s", type(reloaded).__name__, config.model_type
+    )
+    return reloaded
+
+
+def _splitting(tokenizer: Any) -> str:
+    return repr(tokenizer.backend_tokenizer.pre_tokenizer) if tokenizer.is_fast else ""

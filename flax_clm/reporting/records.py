@@ -3,22 +3,41 @@
 import json
 import logging
 import uuid
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import make_durable, write_text
 
 logger = logging.getLogger(__name__)
 
 METRICS, TRAIN_RESULTS, EVAL_RESULTS = "metrics.jsonl", "train_results.json", "eval_results.json"
 _EVENTS_SUFFIX = ".flax_clm"
+_EVENTS = f"events.out.tfevents.*{_EVENTS_SUFFIX}"
 
 Record = dict[str, Any]
 
 
 def is_report_file(name: str) -> bool:
-    is_events = name.startswith("events.out.tfevents.") and name.endswith(_EVENTS_SUFFIX)
-    return is_events or name in (METRICS, TRAIN_RESULTS, EVAL_RESULTS)
+    return fnmatch(name, _EVENTS) or name in (METRICS, TRAIN_RESULTS, EVAL_RESULTS)
+
+
+def event_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob(_EVENTS))
+
+
+def read_records(folder: Path, last_step: int) -> list[Record]:
+    path, records = folder / METRICS, []
+    # What follows the last line end was cut short by a kill.
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
+        try:
+            records += [
+                record for record in map(json.loads, [line] if line.strip() else []) if record["step"] <= last_step
+            ]
+        except (ValueError, KeyError, TypeError):
+            raise CheckpointError(f"{path}, line {number} isn't a record. Mend or delete that line.") from None
+    return records
 
 
 class Records:
@@ -31,11 +50,7 @@ class Records:
         """Start writing. After a resume, records beyond that step are dropped, since their steps run again."""
         from tensorboardX import SummaryWriter
 
-        path = self._folder / METRICS
-        if resumed_at is not None and path.exists():
-            # What follows the last line end was cut short by a kill.
-            records = map(json.loads, filter(str.strip, path.read_text("utf-8").split("\n")[:-1]))
-            self.history = [record for record in records if record["step"] <= resumed_at]
+        self.history = [] if resumed_at is None else read_records(self._folder, resumed_at)
         self._rewrite()
         # The name holds the time only to the second.
         suffix = f".{uuid.uuid4().hex[:8]}{_EVENTS_SUFFIX}"

@@ -63,6 +63,12 @@ def test_any_text_comes_back_unchanged_from_every_format(tmp_path, seed):
         ("a.jsonl", '{"Text": "one", "by": "x"}\n\n{"Text": null}\n{"text": "two"}\n'),
         ("a.jsonl", '{"n": 1, "code": "one"}\n{"n": 2, "code": "two"}'),
         ("a.json", '["one", "two"]'),
+        ("a.json", '{"version": "1.0", "data": [{"text": "one"}, {"text": "two"}]}'),
+        ("a.json", '{"id": {"0": 1, "1": 2}, "text": {"0": "one", "1": "two"}}'),
+        ("a.csv", "Reviews\n\nid;body\n1;one\n2;two\n"),
+        ("a.csv", "My export\nid,body\n1,one\n2,two\n"),
+        ("a.csv", ",text\n0,one\n1,two\n"),
+        ("a.csv", ",body\n0,one\n1,two\n"),
         ("a.json", '{\n "data": [{"text": "one"}, {"text": "two"}]\n}'),
     ],
 )
@@ -77,6 +83,10 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", "the first of the documents\nthe second\n", "no column 'text'"),
         ("a.csv", "id,text\n1,one\n2,two, and more\n", "line 3 has 3 cells"),
         ("a.csv", 'id,text\n1,"one\n2,two\n', "line 2 has a stray or unclosed quote"),
+        ("a.csv", "body,type\nfirst,text\nsecond,image\n", "no column 'text'"),
+        ("a.csv", "1,Hello there\n2,Good morning\n", "no column 'text'"),
+        ("a.csv", "text\none, and more\ntwo, and more\n", "line 2 has 2 cells"),
+        ("a.jsonl", '{"id": "a1", "messages": []}\n{"id": "a2", "messages": []}', "no column 'text'"),
         ("a.csv", "text,text\none,two\n", "several columns"),
         ("a.jsonl", '{"text": "one"}\n{"text": \n', "line 2 isn't valid JSON"),
         ("a.jsonl", '{"text": "one"}\n{"text": 7}\n', "line 2: 'text' must be a string"),
@@ -102,3 +112,20 @@ def test_a_dataset_gives_its_splits_unaltered(tmp_path, format):
     model = ModelArguments(cache_dir=tmp_path / "cache")
     train, validation = open_sources(DataTrainingArguments(dataset_name=tmp_path / "dataset"), model)
     assert (documents(train), documents(validation)) == (AWKWARD, ["007"])
+
+
+def test_a_cell_that_reads_like_a_header_is_a_row(tmp_path):
+    assert read(tmp_path / "a.csv", "sentence\nfirst\ncontent\nlast\n") == ["first", "content", "last"]
+
+
+@pytest.mark.parametrize("texts", [['"Open', "middle", 'close"'], ['"Hi," she said', "next"]])
+def test_quotes_in_an_unquoted_tsv_are_text(tmp_path, texts):
+    assert read(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+
+
+@pytest.mark.parametrize("names", [["a.md", "b.txt", "c.txt"], ["one.txt", "the_test.txt"]])
+def test_no_file_of_a_dataset_folder_is_silently_left_out(tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_text("words")
+    with pytest.raises(DataError, match=f"{names[0]} would be left out"):
+        open_sources(DataTrainingArguments(dataset_name=tmp_path), ModelArguments())

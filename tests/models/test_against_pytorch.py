@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import jax
 import numpy as np
@@ -6,9 +7,10 @@ import pytest
 import transformers
 from safetensors.numpy import load_file
 
-from flax_clm import load_pretrained, save_pretrained
+from flax_clm import ModelError, generate_ids, load_pretrained, save_pretrained
 from flax_clm.models.conversion import to_tensors
 from flax_clm.ops.loss import IGNORED
+from flax_clm.pretrained.location import Location
 from flax_clm.steps import summed_loss
 from tests.helpers import VARIANTS, random_ids, tiny_model
 
@@ -76,3 +78,39 @@ def test_sharded_bfloat16_files_give_float32_weights(tmp_path):
     assert {leaf.dtype for leaf in jax.tree.leaves(model.params)} == {np.dtype("float32")}
     widened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     np.testing.assert_allclose(model(ids), widened(torch.tensor(ids)).logits.detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_greedy_generation_of_unequal_prompts(tmp_path, variant):
+    reference = torch_model(variant, noise=0.3)
+    reference.save_pretrained(tmp_path)
+    prompts = [random_ids(length, seed=length).tolist() for length in (1, 9, 37)]
+    ours = generate_ids(load_pretrained(tmp_path, dtype="float32"), prompts, max_new_tokens=14)
+    for prompt, new in zip(prompts, ours, strict=True):
+        ids = torch.tensor([prompt])
+        wanted = reference.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=14)
+        assert new == [token for token in wanted[0, len(prompt) :].tolist() if token != 0]
+
+
+class _RunsCode:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_pytorchs_own_format_loads_as_weights_only(tmp_path, monkeypatch):
+    reference, ids = torch_model("gpt_neo", noise=0.3), random_ids(1, 20)
+    reference.config.save_pretrained(tmp_path)
+    torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
+    wanted = reference(torch.tensor(ids)).logits.detach()
+    np.testing.assert_allclose(load_pretrained(tmp_path, dtype="float32")(ids), wanted, atol=1e-4, rtol=0)
+
+    torch.save({"weight": _RunsCode(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="more than weights"):
+        load_pretrained(tmp_path)
+    assert not (tmp_path / "ran").exists()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModelError, match="takes PyTorch to read"):
+        Location(str(tmp_path)).weights().open()

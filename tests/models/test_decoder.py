@@ -52,3 +52,11 @@ def test_rotary_angles_stay_exact_in_bfloat16():
 def test_what_is_not_implemented_is_refused_by_name(variant, options, named):
     with pytest.raises(ModelError, match=named):
         decoder_config(build_config(VARIANTS[variant] | options))
+
+
+def test_bfloat16_scores_survive_a_large_key_bias():
+    exact, narrow, ids = tiny_model("gpt_neox", noise=0.1), tiny_model("gpt_neox", "bfloat16"), random_ids(2, 32)
+    for layer in ("layer_0", "layer_1"):
+        exact.params[layer]["k"]["bias"].reshape(4, 8)[:, 4:] += 1000  # the channels that aren't rotated
+    got = narrow.decoder.apply({"params": exact.params}, ids)
+    np.testing.assert_allclose(got, exact(ids), atol=0.03)

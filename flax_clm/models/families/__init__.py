@@ -2,7 +2,7 @@
 
 import re
 
-from flax_clm.errors import ModelError
+from flax_clm.errors import ModelError, one_line
 from flax_clm.models.config import ACTIVATIONS, DecoderConfig
 from flax_clm.models.families import fairseq, gpt, llama
 from flax_clm.models.families.spec import Config, Family, refuse
@@ -32,9 +32,14 @@ def decoder_config(config: Config) -> DecoderConfig:
         is_number = isinstance(value, int | float)
         if is_number and name.endswith(("dropout", "pdrop")) and not 0 <= value < 1:
             raise ModelError(f"The config's {name} must be at least 0 and below 1, not {value}.")
-        if is_number and _SIZE_OPTION.search(name) and value < 1:
-            raise ModelError(f"The config's {name} must be at least 1, not {value}.")
-    result = family.read(config)
+        if is_number and _SIZE_OPTION.search(name) and not 1 <= value <= 2**28:
+            raise ModelError(f"The config's {name} must be from 1 to 2**28, not {value}.")
+    try:
+        result = family.read(config)
+    except (ArithmeticError, KeyError, TypeError) as error:  # transformers doesn't check the values in nested options
+        raise ModelError(
+            f"The config, perhaps its rope_scaling, has a bad or missing value: {one_line(error)}."
+        ) from error
     if result.activation not in ACTIVATIONS:
         raise ModelError(f"Activation {result.activation!r} isn't supported. Choose from: {', '.join(ACTIVATIONS)}.")
     if result.heads % result.kv_heads:

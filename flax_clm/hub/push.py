@@ -1,0 +1,170 @@
+"""Pushing a model: once, or after each save of a run.
+
+What goes up is written to a folder of its own first, so no stray file can go with it, and rotating a checkpoint
+can't pull a file from under an upload.
+"""
+
+import logging
+import os
+import shlex
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from flax_clm.checkpoint import Checkpoint
+from flax_clm.errors import HubError, one_line
+from flax_clm.export import open_source
+from flax_clm.formats.files import read_json, write_json
+from flax_clm.hub.card import CARD, CURVE, users_card, write_card
+from flax_clm.hub.repository import HubUnavailableError, Repository
+from flax_clm.output_dir import OutputDir
+from flax_clm.pretrained.config import CONFIG, RUN_ID
+from flax_clm.pretrained.location import Location
+from flax_clm.pretrained.model import PretrainedModel, save_pretrained
+from flax_clm.reporting.records import event_files, read_records
+
+logger = logging.getLogger(__name__)
+
+
+def _stage(
+    folder: Path, model: PretrainedModel, name: str, run: dict[str, Any], step: int, home: Path | None, dtype: str
+) -> None:
+    """`home` is the folder with the run's records and logs, and perhaps the user's card."""
+    save_pretrained(model, folder, dtype=dtype, with_msgpack=False)
+    if run:
+        write_json(folder / CONFIG, read_json(folder / CONFIG) | {RUN_ID: run["id"]})
+    write_card(folder, name.rpartition("/")[2], model, run, read_records(home, step) if home and run else [])
+    if home and (card := users_card(home)):
+        shutil.copyfile(card, folder / CARD)
+        if CURVE not in card.read_text("utf-8", "replace"):
+            (folder / CURVE).unlink(missing_ok=True)
+    for path in event_files(home) if home else []:
+        # Without the host's name, which stands between the time and our suffix.
+        parts = path.name.split(".")
+        (folder / "runs").mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / "runs" / ".".join(parts[:4] + parts[-2:]))
+
+
+def push_to_hub(
+    source: PretrainedModel | str | os.PathLike,
+    repo_id: str,
+    *,
+    token: str | None = None,
+    revision: str | None = None,
+    private: bool = True,
+    dtype: str = "float32",
+    config_overrides: str | None = None,
+    tokenizer_name: str | None = None,
+    trust_remote_code: bool = False,
+) -> str:
+    """Push a model, a checkpoint or a finished run's folder to a branch (`revision`). Returns the address.
+
+    `private` applies only if the repository is new.
+    """
+    repository = Repository(repo_id, token, revision, private)
+    if isinstance(source, PretrainedModel):
+        model, checkpoint, home = source, None, None
+    else:
+        location = Location(os.fspath(source), token)
+        model, checkpoint = open_source(location, config_overrides, tokenizer_name, trust_remote_code)
+        checkpoint, home = _run_behind(location.local_path, checkpoint)
+    run, step = (checkpoint.run, checkpoint.step) if checkpoint else ({}, 0)
+    with tempfile.TemporaryDirectory(prefix="flax_clm-push-") as folder:
+        _stage(Path(folder), model, repo_id, run, step, home, dtype)
+        if home and not run and not checkpoint:  # its checkpoints are gone, so its card can't be made again
+            for name in (CARD, CURVE):
+                if (home / name).is_file():
+                    shutil.copyfile(home / name, Path(folder, name))
+        address = repository.commit(Path(folder), f"Step {step}" if step else "Upload the model")
+    logger.info("Pushed to %s", address)
+    return address
+
+
+def _run_behind(path: Path | None, checkpoint: Checkpoint | None) -> tuple[Checkpoint | None, Path | None]:
+    """The checkpoint that describes the weights in `path`, and the folder that holds their run's records."""
+    if path is None:
+        return None, None
+    if checkpoint:
+        parent = OutputDir(path.absolute().parent)
+        return checkpoint, parent.path if checkpoint.run and checkpoint.run["id"] == parent.run_id else path
+    output = OutputDir(path)
+    return next(reversed(output.own_checkpoints), None) if output.finished else None, path
+
+
+class BackgroundPusher:
+    """Uploads beside the training. If saves come faster than uploads, only the newest waits."""
+
+    def __init__(self, repository: Repository, output_dir: Path) -> None:
+        self._repository, self._output_dir = repository, output_dir
+        self._staging = output_dir / ".flax_clm-push"
+        self._lock = threading.Lock()
+        self._waiting: tuple[Path, int] | None = None
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+        self._source, self._is_closed = output_dir, False
+        try:
+            repository.prepare()
+        except HubUnavailableError as error:
+            logger.warning("%s Training goes on, and each save will try again.", error)
+
+    def push(self, model: PretrainedModel, run: dict[str, Any], step: int, source: Path) -> None:
+        """Returns once the files are staged. `source` is where the user can push the same weights from."""
+        self._source = source
+        try:
+            self._staging.mkdir(exist_ok=True)
+            folder = Path(tempfile.mkdtemp(dir=self._staging))
+            _stage(folder, model, self._repository.id, run, step, self._output_dir, "float32")
+        except OSError as error:
+            self._wait()
+            shutil.rmtree(self._staging, ignore_errors=True)
+            self._failed(error)
+            return
+        with self._lock:
+            superseded, self._waiting = self._waiting, (folder, step)
+            if self._thread is None:
+                # A daemon, so that Ctrl-C doesn't have to wait for an upload.
+                self._thread = threading.Thread(target=self._upload, name="flax_clm-push", daemon=True)
+                self._thread.start()
+        if superseded:
+            shutil.rmtree(superseded[0])
+
+    def _upload(self) -> None:
+        while True:
+            with self._lock:
+                job, self._waiting = self._waiting, None
+                if job is None or self._is_closed:
+                    self._thread = None
+                    return
+            folder, step = job
+            try:
+                address = self._repository.commit(
+                    folder, f"Step {step}", lambda: not (self._waiting or self._is_closed)
+                )
+                logger.info("Pushed step %d to %s", step, address)
+                self._error = None
+            except HubError as error:
+                self._failed(error)
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _failed(self, error: Exception) -> None:
+        self._error = error
+        logger.warning("The upload didn't go through: %s", one_line(error))
+
+    def _wait(self) -> None:
+        if thread := self._thread:
+            thread.join()
+
+    def finish(self) -> None:
+        """Wait for the last upload, and raise if it failed."""
+        self._wait()
+        if self._error:
+            revision = ["--hub_revision", self._repository.revision] if self._repository.revision else []
+            words = ["flax-clm", "push", str(self._source), self._repository.id, *revision]
+            command = shlex.join(words + ([] if self._repository.private else ["--no_hub_private_repo"]))
+            raise HubError(f"{one_line(self._error)} The model is safe in {self._source}.\nTo try again: {command}")
+
+    def close(self) -> None:
+        self._is_closed = True
+        shutil.rmtree(self._staging, ignore_errors=True)

@@ -1,0 +1,132 @@
+import json
+import shlex
+import socket
+
+import numpy as np
+import pytest
+import transformers
+import yaml
+
+import flax_clm
+from tests.helpers import PREDECESSOR, TOKENIZER, checkpoint_steps, random_ids, snapshot, tiny_model
+from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN
+
+PUSH = ("--push_to_hub", "--hub_token", WRITE_TOKEN)
+MODEL_FILES = {"model.safetensors", "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+def test_a_run_pushes_its_model_card_and_logs_and_nothing_else(cli, flags, hub, out, tmp_path):
+    out.mkdir()
+    (out / "stray.txt").write_text("private")
+    log = cli(*flags, *PUSH, "--do_eval", "--overwrite_output_dir", "--save_total_limit", 1).ok().log
+    files = hub.branches["user/out", "main"]
+    assert hub.private["user/out"]
+    assert (hub.commits[0], hub.commits[-1]) == ("Step 2", "Step 6")
+    (events,) = (name for name in files if name.startswith("runs/events.out.tfevents."))
+    assert files.keys() == MODEL_FILES | {"README.md", "training_loss.svg", events}
+    assert socket.gethostname() not in events.split(".")
+    assert files["model.safetensors"] == (out / "model.safetensors").read_bytes()
+    assert files["README.md"] == (out / "README.md").read_bytes()
+    for content in files.values():
+        assert str(tmp_path).encode() not in content
+        assert str(TOKENIZER).encode() not in content
+    for content in [*files.values(), *snapshot(out).values(), log.encode()]:
+        assert WRITE_TOKEN.encode() not in content
+    assert not (out / ".flax_clm-push").exists()
+
+    torch, ids = pytest.importorskip("torch"), random_ids(1, 8)
+    arrived = transformers.AutoModelForCausalLM.from_pretrained(hub.download("user/out", tmp_path / "arrived"))
+    np.testing.assert_allclose(
+        arrived(torch.tensor(ids)).logits.detach(), flax_clm.load_pretrained(out)(ids), atol=1e-4
+    )
+
+
+def test_credentials_are_checked_before_the_first_step(cli, flags, hub, out):
+    hub.add("user/theirs", {})
+    cli(*flags, "--push_to_hub").refused("token", "hf auth login")
+    assert "hf_wrong" not in cli(*flags, *PUSH, "--hub_token", "hf_wrong").refused("401").log
+    cli(*flags, *PUSH, "--hub_token", READ_TOKEN).refused("403")
+    cli(*flags, *PUSH, "--hub_token", READ_TOKEN, "--hub_model_id", "user/theirs").refused("403")
+    cli(*flags, *PUSH, "--hub_model_id", "no such/name!").refused("--hub_model_id")
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("route", ["create", "commit"])
+def test_a_passing_failure_is_retried(cli, flags, hub, route):
+    hub.failures[route] = [503, 503]
+    cli(*flags, *PUSH, "--save_steps", 100).ok()
+    assert hub.commits == ["Step 6"]
+
+
+@pytest.mark.parametrize("status", [503, 403])
+def test_a_failed_upload_never_ends_training_and_gives_the_command_to_try_again(cli, flags, hub, out, status):
+    hub.failures["commit"] = [status] * 100
+    options = ("--hub_model_id", "team/model", "--hub_revision", "try-1", "--no_hub_private_repo")
+    log = cli(*flags, *PUSH, *options).refused(status, "flax-clm push").log
+    assert checkpoint_steps(out) == [2, 4, 6]
+    assert WRITE_TOKEN not in log
+
+    hub.failures.clear()
+    _, command, *words = shlex.split(log.partition("To try again: ")[2])
+    cli(*words, "--hub_token", WRITE_TOKEN, command=command).ok()
+    assert hub.branches["team/model", "try-1"]["model.safetensors"] == (out / "model.safetensors").read_bytes()
+    assert b"learning_rate" in hub.branches["team/model", "try-1"]["README.md"]
+    assert not hub.branches["team/model", "main"]
+    assert not hub.private["team/model"]
+
+
+def test_the_default_name_never_replaces_another_runs_weights(cli, flags, hub, tmp_path):
+    cli(*flags, *PUSH, "--stop_steps", 3).ok()
+    assert hub.commits[-1] == "Step 3"
+    cli(*flags, *PUSH).ok()
+    first = dict(hub.branches["user/out", "main"])
+    flags += ["--seed", 1, "--output_dir", tmp_path / "second" / "out"]
+    cli(*flags, *PUSH).refused("another run's weights", "--hub_model_id")
+    assert hub.branches["user/out", "main"] == first
+    cli(*flags, *PUSH, "--hub_model_id", "user/out").ok()
+    assert hub.branches["user/out", "main"]["model.safetensors"] != first["model.safetensors"]
+
+
+def test_a_card_that_the_user_wrote_stays_here_and_on_the_hub(cli, flags, hub, out):
+    hub.add("user/out", {"README.md": b"Written on the Hub"})
+    cli(*flags, *PUSH).ok()
+    assert hub.branches["user/out", "main"]["README.md"] == b"Written on the Hub"
+
+    edited = (out / "README.md").read_text().replace("# out", "# My model")
+    (out / "README.md").write_text(edited)
+    cli(*flags, *PUSH, "--overwrite_output_dir", "--hub_model_id", "user/new").ok()
+    assert (out / "README.md").read_text() == edited == hub.branches["user/new", "main"]["README.md"].decode()
+
+
+def test_pushing_a_checkpoint_a_predecessors_or_a_model_in_memory(cli, flags, hub, out, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    cli(*flags).ok()
+    hub.add("user/a", {"model-00001-of-00002.safetensors": b"old", "model.safetensors.index.json": b"{}", "x.txt": b""})
+    cli(out / "checkpoint-2", "user/a", command="push").ok()
+    assert b"| step | 2 |" in hub.branches["user/a", "main"]["README.md"]
+    assert {name for name in hub.branches["user/a", "main"] if "model" in name} == {"model.safetensors"}
+    assert "x.txt" in hub.branches["user/a", "main"]
+
+    cli(PREDECESSOR / "clippy" / "chain" / "ckpt-4", "b", "--tokenizer_name", TOKENIZER, command="push").ok()
+    assert hub.branches["user/b", "main"].keys() == MODEL_FILES | {"README.md"}
+    model, ids = tiny_model("qwen3"), random_ids(1, 8)
+    assert flax_clm.push_to_hub(model, "c") == f"{hub.url}/user/c"
+    np.testing.assert_array_equal(flax_clm.load_pretrained("user/c", dtype="float32")(ids), model(ids))
+
+
+def test_training_from_a_private_revision_names_it_in_the_card(cli, flags, hub, out, text_file):
+    hub.add("user/base", snapshot(PREDECESSOR / "sharded") | snapshot(TOKENIZER), branch="v2")
+    hostile = text_file.rename(text_file.with_name("<img src=x> | [a](b) *c* {{d}}\n---\n# e.txt"))
+    flags = [*flags[flags.index("--train_file") :], "--train_file", hostile, "--model_name_or_path", "user/base"]
+    cli(*flags, "--model_revision", "v2").refused("--token")
+    cli(*flags, "--token", READ_TOKEN, "--model_revision", "v3").refused("revision")
+    cli(*flags, "--token", READ_TOKEN, "--model_revision", "v2", "--do_eval").ok()
+    assert not [name for name, content in snapshot(out).items() if READ_TOKEN.encode() in content]
+
+    _, metadata, body = (out / "README.md").read_text().split("---\n", 2)
+    assert yaml.safe_load(metadata)["base_model"] == "user/base"
+    html = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable("table").render(body)
+    assert "<td>&lt;img src=x&gt; | [a](b) *c* {{d}} --- # e.txt</td>" in html
+    loss = json.loads((out / "eval_results.json").read_text())["eval_loss"]
+    assert f"| eval_loss | {round(loss, 4)} |" in body
+    assert "| learning_rate | 0.01 |" in body
