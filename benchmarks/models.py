@@ -44,8 +44,12 @@ def report(name: str, job: str, ours: float, other: str, theirs: float) -> None:
 
 def time_files(name: str, folder: Path) -> None:
     model, target = flax_clm.load_pretrained(name), folder / "target"
-    flax_clm.save_pretrained(model, folder / "safetensors")
-    shutil.copytree(folder / "safetensors", folder / "msgpack", ignore=shutil.ignore_patterns("*.safetensors"))
+    flax_clm.save_pretrained(model, folder / "whole")
+    del model
+    linked = {"copy_function": os.link, "src": folder / "whole"}
+    shutil.copytree(dst=folder / "checkpoint", ignore=shutil.ignore_patterns("*.safetensors"), **linked)
+    shutil.copytree(dst=folder / "safetensors", ignore=shutil.ignore_patterns("tokenizer*"), **linked)
+    shutil.copytree(dst=folder / "msgpack", ignore=shutil.ignore_patterns("tokenizer*", "*.safetensors"), **linked)
 
     def reset() -> None:
         shutil.rmtree(target, ignore_errors=True)
@@ -56,11 +60,11 @@ def time_files(name: str, folder: Path) -> None:
         return shutil.copyfile(folder / "safetensors" / "model.safetensors", target / "copy")
 
     plain, durable = seconds(copy, reset=reset), seconds(lambda: make_durable(copy()), reset=reset)
-    for source in (folder / "safetensors", folder / "msgpack"):
-        loading = seconds(lambda source=source: flax_clm.load_pretrained(source).params)
-        report(name, f"load {source.name}", loading, "copy", plain)
-    exporting = seconds(lambda: flax_clm.export_model(folder / "msgpack", target), reset=reset)
-    report(name, "export from msgpack", exporting, "copy and sync", durable)
+    jobs = {"safetensors": "load safetensors", "msgpack": "load msgpack", "whole": "load safetensors and tokenizer"}
+    for source, job in jobs.items():
+        report(name, job, seconds(lambda at=folder / source: flax_clm.load_pretrained(at).params), "copy", plain)
+    exporting = seconds(lambda: flax_clm.export_model(folder / "checkpoint", target), reset=reset)
+    report(name, "export msgpack and tokenizer", exporting, "copy and sync", durable)
 
 
 def time_generation(name: str) -> None:

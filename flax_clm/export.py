@@ -1,5 +1,6 @@
 """From any checkpoint or model to a folder that transformers 4 and 5 load. No weight touches a device."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import ArgumentError, CheckpointError
 from flax_clm.formats.weights import MAX_SHARD_BYTES, is_weights_file
+from flax_clm.pretrained import old_flax
 from flax_clm.pretrained.config import CONFIG
 from flax_clm.pretrained.location import STATE, Location
 from flax_clm.pretrained.model import PretrainedModel, open_pretrained, refuse_checkpoint, save_pretrained
+from flax_clm.pretrained.tokenizer import TokenizerFiles, tokenizer_for
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +25,13 @@ def open_source(
     if source.local_path and (source.local_path / STATE).is_file():
         checkpoint = Checkpoint.read(source.local_path)
         checkpoint.verify(optimizer=False)
-    model = open_pretrained(source, config_overrides, tokenizer_name, trust_remote_code)
-    if model.tokenizer is None:
+    model = open_pretrained(source, config_overrides)
+    is_saved_by_us = not tokenizer_name and old_flax.is_ours(source)
+    tokenizer = TokenizerFiles.find(source.local_path) if source.local_path and is_saved_by_us else None
+    tokenizer = tokenizer or tokenizer_for(model.config, source, tokenizer_name, trust_remote_code)
+    if tokenizer is None:
         logger.warning("%s has no tokenizer, so the result has none. Name one with --tokenizer_name.", source)
-    return model, checkpoint
+    return dataclasses.replace(model, tokenizer=tokenizer), checkpoint
 
 
 def export_model(

@@ -1,15 +1,16 @@
 """Arrays that are read or made one at a time, so that a whole model never sits in host memory twice."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from flax_clm.errors import ModelError
 
-_STRIP = 32
+_STRIP = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class LazyArray:
 
     def transposed(self) -> "LazyArray":
         return LazyArray(self.shape[::-1], self.dtype, lambda: self.make().T)
+
+
+def stored_array(path: Path, offset: int, shape: Sequence[int], dtype: DTypeLike) -> LazyArray:
+    def read() -> np.ndarray:
+        return np.fromfile(path, np.uint8, lazy.nbytes, offset=offset).view(dtype).reshape(shape)
+
+    lazy = LazyArray(tuple(shape), np.dtype(dtype), read)
+    return lazy
 
 
 def contiguous(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:

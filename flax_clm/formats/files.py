@@ -51,7 +51,6 @@ def draft_folder(folder: Path) -> Iterator[Path]:
 def move_in(draft: Path, names: list[str]) -> None:
     """Make these files durable, and only then let them replace those beside the draft folder."""
     for name in names:
-        (draft / name).chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private
         make_durable(draft / name)
     for name in names:
         (draft.parent / name).parent.mkdir(exist_ok=True)

@@ -4,7 +4,6 @@ Flax's own functions hold two or three copies of the whole tree. The format is n
 extension type 1 around `[shape, dtype name, bytes]`. An array over 1 GiB is a map of flat chunks.
 """
 
-import functools
 import math
 import struct
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 import msgpack
 import numpy as np
 
-from flax_clm.formats.arrays import LazyArray
+from flax_clm.formats.arrays import LazyArray, stored_array
 
 _ARRAY, _SCALAR = 1, 3
 _CHUNKED = "__msgpack_chunked_array__"
@@ -106,6 +105,6 @@ def _read_array(file: BinaryIO, path: Path) -> LazyArray:
     size = int.from_bytes(file.read(1 << (file.read(1)[0] - 0xC4)))  # bin 8, 16 or 32
     if size != math.prod(shape) * dtype.itemsize:
         raise ValueError("an array's size and shape disagree")
-    read = functools.partial(np.fromfile, path, np.uint8, size, offset=file.tell())
+    array = stored_array(path, file.tell(), shape, dtype)
     file.seek(size, 1)
-    return LazyArray(shape, dtype, lambda: read().view(dtype).reshape(shape))
+    return array

@@ -1,21 +1,17 @@
 """A folder's weights as named tensors: safetensors, Flax msgpack or PyTorch, in one file or in shards with an index."""
 
-import functools
 import re
 import zipfile
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from flax_clm.errors import ModelError, one_line
-from flax_clm.formats import flax_msgpack
+from flax_clm.formats import flax_msgpack, safetensors_file
 from flax_clm.formats.arrays import LazyArray
 from flax_clm.formats.files import read_json, write_json
 
@@ -25,9 +21,6 @@ SAFETENSORS, MSGPACK, PICKLE = "model.safetensors", "flax_model.msgpack", "pytor
 FORMATS = (SAFETENSORS, MSGPACK, PICKLE)  # in order of preference
 INDEX = ".index.json"
 MAX_SHARD_BYTES = 5 * 10**9
-
-_READERS = 4
-_SAFETENSORS_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -41,11 +34,11 @@ class WeightFiles:
 
     def open(self) -> dict[str, LazyArray]:
         tensors: dict[str, LazyArray] = {}
-        opener = {SAFETENSORS: _open_safetensors, MSGPACK: _open_msgpack, PICKLE: _open_pickle}[self.format]
+        opener = {SAFETENSORS: safetensors_file.read_tensors, MSGPACK: _open_msgpack, PICKLE: _open_pickle}[self.format]
         for path in self.paths:
             try:
                 tensors |= opener(path)
-            except (OSError, ValueError, safetensors.SafetensorError) as error:
+            except (OSError, ValueError) as error:
                 raise ModelError(f"Can't read the weights in {path}: {one_line(error)}.") from error
         return tensors
 
@@ -68,18 +61,6 @@ def _open_msgpack(path: Path) -> dict[str, LazyArray]:
         raise ValueError("it holds something other than arrays")
     # A shard's keys may be whole paths.
     return {name.replace("/", "."): tensor for name, tensor in tensors.items()}
-
-
-def _open_safetensors(path: Path) -> dict[str, LazyArray]:
-    # Mapped pages would count as a second copy of the weights.
-    file = safetensors.safe_open(path, "numpy", backend="pread")
-    tensors = {}
-    for name in file.keys():  # noqa: SIM118 (not a dict)
-        about = file.get_slice(name)
-        # Masks and quantised weights pass as bytes: the first are never read, and the second are refused.
-        dtype = np.dtype(_SAFETENSORS_TYPES.get(about.get_dtype(), np.uint8))
-        tensors[name] = LazyArray(tuple(about.get_shape()), dtype, functools.partial(file.get_tensor, name))
-    return tensors
 
 
 def _open_pickle(path: Path) -> dict[str, LazyArray]:
@@ -125,10 +106,7 @@ def write_safetensors(folder: Path, tensors: Mapping[str, LazyArray], max_shard_
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SAFETENSORS)
-        with ThreadPoolExecutor(_READERS) as threads:
-            arrays = dict(zip(names, threads.map(lambda name: tensors[name].read(), names), strict=True))
-        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
-        del arrays
+        safetensors_file.write_tensors(path, {name: tensors[name] for name in names})
         weight_map |= dict.fromkeys(names, path.name)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())

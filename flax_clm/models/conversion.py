@@ -7,6 +7,7 @@ them, such as Adam's moments.
 import functools
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from flax_clm.models.config import DecoderConfig
 from flax_clm.models.decoder import Params, param_shapes
 from flax_clm.models.families import family_of
 
+_READERS = 3
 # Constants that some PyTorch files carry beside the weights.
 _BUFFER = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|\.inv_freq$|\.embed_positions(\.weights)?$")
 
@@ -145,20 +147,21 @@ def from_tensors(tensors: Mapping[str, LazyArray], config: DecoderConfig, style:
     if problems:
         more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
         raise ModelError(f"The weights in {origin} don't fit the config: {'; '.join(problems[:3])}{more}.")
-    # The parts of a joined tensor are neighbours, so keeping the last one read is enough to read each once.
+    # The parts of a joined tensor are neighbours, so keeping the last one read spares most second reads.
     read = functools.lru_cache(maxsize=1)(lambda name: found[name].make())
     parts = (tensor.split(functools.partial(read, name)) for name, tensor in table.items())
     return unflatten_dict({path: leaf for each in parts for path, leaf in each.items()})
 
 
 def to_devices(params: Params, dtype: DTypeLike = np.float32) -> Params:
-    """Read lazy leaves one by one, so that the host never holds more than two of them."""
-    leaves, previous = {}, None
-    for path, lazy in flatten_dict(params).items():
-        leaves[path] = parallel.replicate(lazy.make().astype(dtype, copy=False))
-        jax.block_until_ready(previous)
-        previous = leaves[path]
-    return unflatten_dict(leaves)
+    """Read lazy leaves, of which the host holds only one for each thread."""
+
+    def place(lazy: LazyArray) -> jax.Array:
+        return jax.block_until_ready(parallel.replicate(contiguous(lazy.make(), dtype)))
+
+    leaves = flatten_dict(params)
+    with ThreadPoolExecutor(_READERS) as threads:
+        return unflatten_dict(dict(zip(leaves, threads.map(place, leaves.values()), strict=True)))
 
 
 def grow_vocabulary(params: Params, size: int) -> Params:

@@ -27,13 +27,7 @@ from flax_clm.models.families import Config, decoder_config
 from flax_clm.pretrained import old_flax
 from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options, write_config
 from flax_clm.pretrained.location import STATE, Location
-from flax_clm.pretrained.tokenizer import (
-    as_reloaded,
-    check_vocabulary,
-    load_tokenizer,
-    require_tokenizer,
-    write_tokenizer,
-)
+from flax_clm.pretrained.tokenizer import tokenizer_for, write_tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -80,35 +74,29 @@ def load_pretrained(
 ) -> PretrainedModel:
     """The model in a Hub repository, a folder or a checkpoint. Its weights are float32; it computes in `dtype`."""
     location = Location(os.fspath(name_or_path), token, cache_dir, revision)
-    model = open_pretrained(location, config_overrides, tokenizer_name, trust_remote_code)
+    model = open_pretrained(location, config_overrides)
+    tokenizer = tokenizer_for(model.config, location, tokenizer_name, trust_remote_code)
     decoder = Decoder(model.decoder.config, parallel.resolve_dtype(dtype))
-    return dataclasses.replace(model, decoder=decoder, params=to_devices(model.params))
+    return dataclasses.replace(model, decoder=decoder, params=to_devices(model.params), tokenizer=tokenizer)
 
 
-def open_pretrained(
-    location: Location, config_overrides: str | None, tokenizer_name: str | None, trust_remote_code: bool = False
-) -> PretrainedModel:
-    """A model whose weights are checked against its config, but not yet read."""
+def open_pretrained(location: Location, config_overrides: str | None) -> PretrainedModel:
+    """A model without its tokenizer, whose weights are checked against its config but not yet read."""
     overrides = parse_overrides(config_overrides)
     config = build_config(read_options(location), overrides)
     params = open_params(location, config, overrides)
-    if tokenizer_name:
-        named = dataclasses.replace(location, name=tokenizer_name, revision=None)
-        tokenizer = as_reloaded(require_tokenizer(named, trust_remote_code), config)
-        check_vocabulary(tokenizer, config, "Name the tokenizer that the model was trained with.")
-    else:
-        tokenizer = load_tokenizer(location, trust_remote_code)
-    return PretrainedModel(config, Decoder(decoder_config(config)), params, tokenizer, read_generation_config(location))
+    return PretrainedModel(config, Decoder(decoder_config(config)), params, None, read_generation_config(location))
 
 
 def open_params(location: Location, config: Config, overrides: Options) -> Params:
     """Lazy weights. Where the files and `config` may mean different functions, only `overrides` can say which."""
     files, decoder = location.weights(), decoder_config(config)
     tensors = files.open()
-    readings = old_flax.readings(config) if files.style == "flax" and not old_flax.is_ours(location) else {}
-    if decoder.tied_head and "tie_word_embeddings" not in overrides and has_own_head(tensors, decoder, files.style):
-        readings["tie_word_embeddings"] = (False, True)
-    old_flax.check_settled(readings, overrides, location)
+    if files.style == "torch" or not old_flax.is_ours(location):
+        readings = old_flax.readings(config) if files.style == "flax" else {}
+        if decoder.tied_head and "tie_word_embeddings" not in overrides and has_own_head(tensors, decoder, files.style):
+            readings["tie_word_embeddings"] = (False, True)
+        old_flax.check_settled(readings, overrides, location)
     return from_tensors(tensors, decoder, files.style, location)
 
 

@@ -1,6 +1,8 @@
 """Loading and saving transformers tokenizers."""
 
+import dataclasses
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ logger = logging.getLogger(__name__)
 _PROBE = "It's 12345, said the Kings.\n\n    caf\u00e9 (or not)"
 _LOADING_OPTIONS = ("token", "cache_dir", "revision", "is_local", "local_files_only")
 _SETTINGS = "tokenizer_config.json"
+_COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.*", "*_chat_templates/*")
 _VOCABULARIES = (
     "tokenizer.json",
     "vocab.json",
@@ -49,6 +52,36 @@ def require_tokenizer(location: Location, trust_remote_code: bool) -> Any:
             f"--tokenizer_name {location} holds no tokenizer files. Name a folder or repository that does."
         )
     return tokenizer
+
+
+def tokenizer_for(config: Config, location: Location, name: str | None, trust_remote_code: bool) -> Any | None:
+    """The one named, or else the model's own."""
+    if not name:
+        return load_tokenizer(location, trust_remote_code)
+    named = dataclasses.replace(location, name=name, revision=None)
+    tokenizer = as_reloaded(require_tokenizer(named, trust_remote_code), config)
+    check_vocabulary(tokenizer, config, "Name the tokenizer that the model was trained with.")
+    return tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerFiles:
+    """Stands in for a tokenizer that `write_tokenizer` has saved, to save it again without building it."""
+
+    folder: Path
+
+    @classmethod
+    def find(cls, folder: Path) -> "TokenizerFiles | None":
+        return (
+            cls(folder) if (folder / _SETTINGS).is_file() and "auto_map" not in read_json(folder / _SETTINGS) else None
+        )
+
+    def save_pretrained(self, target: Path) -> None:
+        for pattern in (*_VOCABULARIES, _SETTINGS, *_COMPANIONS):
+            for path in self.folder.glob(pattern):
+                copy = target / path.relative_to(self.folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
 
 
 def check_vocabulary(tokenizer: Any, config: Config, remedy: str) -> None:
