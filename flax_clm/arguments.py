@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import typing
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,6 +90,8 @@ class ModelArguments(_Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "://" in (self.cache_dir or ""):
+            raise ArgumentError("--cache_dir must be on this machine's disk.")
         if self.model_revision and not self.model_name_or_path:
             raise ArgumentError("--model_revision needs --model_name_or_path.")
         if self.tokenizer_vocab_size and (self.tokenizer_name or self.model_name_or_path):
@@ -148,6 +151,10 @@ class TrainingArguments(_Arguments):
     per_device_train_batch_size: int = flag(8, "Rows that a device takes at once in training.", at_least=1)
     per_device_eval_batch_size: int = flag(8, "Rows that a device takes at once in evaluation.", at_least=1)
     gradient_accumulation_steps: int = flag(1, "Micro-batches in one update.", at_least=1)
+    total_train_batch_size: int | None = flag(
+        None, "Rows in one update on any number of devices; sets the accumulation.", at_least=1
+    )
+    fsdp: bool = flag(False, "Shard the weights, gradients and optimizer state over the devices.")
     gradient_checkpointing: bool = flag(False, "Recompute each layer in the backward pass, to save memory.")
     dataloader_drop_last: bool = flag(False, "Drop an incomplete last training block and batch; don't pad them.")
     learning_rate: float = flag(5e-5, "AdamW's rate at the end of the warm-up.", at_least=0)
@@ -165,11 +172,19 @@ class TrainingArguments(_Arguments):
     logging_steps: int = flag(500, "Updates between records of the training loss.", at_least=1)
     eval_steps: int | None = flag(None, "Updates between evaluations. There is always one at the end.", at_least=1)
     save_steps: int = flag(500, "Updates between checkpoints. There is always one at the end.", at_least=1)
+    save_minutes: float = flag(30.0, "Also save after this long without a checkpoint; 0 for never.", at_least=0)
     save_total_limit: int | None = flag(None, "Keep only this many of the newest checkpoints.", at_least=0)
     save_optimizer: bool = flag(True, "Put the optimizer's state in checkpoints, which exact resuming needs.")
     seed: int = flag(42, "Seed of the fresh weights, the order of the data and dropout.", at_least=0, below=2**32)
     bf16: bool = flag(False, "The same as --dtype bfloat16.")
     fp16: bool = flag(False, "The same as --dtype float16.")
+    deterministic: bool = flag(False, "Make runs on a GPU bit-identical, as those on a CPU are. It costs speed.")
+    dry_run: bool = flag(False, "Compile the step, print its memory and the run's size, and stop.")
+    coordinator_address: str | None = flag(
+        None, "HOST:PORT of process 0, for several hosts outside TPU pods and Slurm."
+    )
+    num_processes: int | None = flag(None, "How many processes join that address.", at_least=1)
+    process_id: int | None = flag(None, "Which of them this is, from 0.", at_least=0)
     push_to_hub: bool = flag(False, "Push the model to the Hub at each save and at the end.")
     hub_model_id: str | None = flag(None, "The repository to push to. By default the output folder's name.")
     hub_revision: str | None = flag(None, "The branch to push to.")
@@ -182,6 +197,14 @@ class TrainingArguments(_Arguments):
         super().__post_init__()
         if not self.output_dir:
             raise ArgumentError("--output_dir is empty. Name a folder.")
+        if self.total_train_batch_size and self.gradient_accumulation_steps > 1:
+            raise ArgumentError("--total_train_batch_size sets --gradient_accumulation_steps. Pass only one of them.")
+        if len({value is None for value in (self.coordinator_address, self.num_processes, self.process_id)}) > 1:
+            raise ArgumentError("Pass --coordinator_address, --num_processes and --process_id together.")
+        if self.coordinator_address is not None and not re.fullmatch(r".+:\d{1,5}", self.coordinator_address):
+            raise ArgumentError("--coordinator_address must be HOST:PORT.")
+        if (self.process_id or 0) >= (self.num_processes or 1):
+            raise ArgumentError("--process_id counts from 0, so it must be below --num_processes.")
         if self.bf16 and self.fp16:
             raise ArgumentError("Pass --bf16 or --fp16, not both.")
         if self.max_steps <= 0 and self.num_train_epochs == 0:

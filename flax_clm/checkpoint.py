@@ -6,9 +6,7 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,6 @@ import numpy as np
 from flax import serialization
 from flax.traverse_util import flatten_dict
 
-from flax_clm import parallel
 from flax_clm.errors import CheckpointError, ModelError, TrainingError, one_line
 from flax_clm.formats import flax_msgpack
 from flax_clm.formats.arrays import LazyArray
@@ -34,9 +31,10 @@ from flax_clm.formats.files import (
     write_json,
 )
 from flax_clm.formats.old_optimizer import read_old_optimizer
+from flax_clm.formats.paths import as_path, on_disk, prune, rename_small
 from flax_clm.formats.weights import nested, write_msgpack
-from flax_clm.models.conversion import from_tensors, to_devices, to_tensors
-from flax_clm.optimizer import with_schedule_at
+from flax_clm.models.conversion import from_tensors, to_tensors
+from flax_clm.parallel import Parallelism
 from flax_clm.pretrained.location import STATE, Location
 from flax_clm.pretrained.model import PretrainedModel, write_description
 from flax_clm.train_state import LossScale, TrainState
@@ -55,10 +53,12 @@ class Checkpoint:
 
     @classmethod
     def read(cls, directory: str | os.PathLike) -> "Checkpoint":
-        path = Path(directory).expanduser()
+        path = as_path(directory)
         if not (path / STATE).is_file():
             cause = f"has no {STATE}, so it isn't a whole checkpoint" if path.is_dir() else "doesn't exist"
-            raise CheckpointError(f"{path} {cause}.")
+            inside = sorted(path.glob(f"*/{STATE}"), key=lambda each: (len(str(each)), str(each)))
+            hint = f"Did you mean {inside[-1].parent}?" if inside else "For weights alone, use --model_name_or_path."
+            raise CheckpointError(f"{path} {cause}. {hint}" if path.is_dir() else f"{path} {cause}.")
         try:
             record = dict(read_json(path / STATE))
         except (ValueError, TypeError) as error:
@@ -74,18 +74,16 @@ class Checkpoint:
     @classmethod
     def _read_predecessors(cls, path: Path, step: Any) -> "Checkpoint":
         try:
-            old = read_old_optimizer(path / OPTIMIZER) if (path / OPTIMIZER).exists() else None
+            old = read_old_optimizer(on_disk(path / OPTIMIZER)) if (path / OPTIMIZER).exists() else None
             step = int(step) if old is None or old.updates is None else old.updates
             weights = Location(str(path)).weights().paths
         except (ValueError, KeyError, TypeError, AttributeError, ModelError) as error:
             raise CheckpointError(f"Can't read the checkpoint in {path}: {one_line(error)}") from error
-        lacks = ["its dropout key, so the masks come from --seed"]
+        lacks = ["its dropout key (the masks come from --seed)"]
         if old and old.unapplied_micro_batches:
-            lacks += [
-                f"the {old.unapplied_micro_batches} micro-batches of a half-finished accumulation, which are read again"
-            ]
+            lacks += ["a half-finished accumulation (its rows are read again)"]
         if not (old and old.adamw):
-            lacks += [f"{'Adafactor' if old else 'the optimizer'}'s state, so AdamW's moments start from zero"]
+            lacks += [f"{'Adafactor' if old else 'the optimizer'}'s state (AdamW's moments start from zero)"]
         files = [*weights, *([path / OPTIMIZER] if old and old.adamw else [])]
         record: dict[str, Any] = {
             "step": step,
@@ -137,7 +135,7 @@ class Checkpoint:
         if self.path.is_symlink():
             self.path.unlink()
         elif (self.path / STATE).exists():
-            (self.path / STATE).replace(self.path / _UNCOMMITTED)
+            rename_small(self.path / STATE, self.path / _UNCOMMITTED)
             clear_unfinished(self.path)
 
 
@@ -145,13 +143,12 @@ def clear_unfinished(folder: Path) -> None:
     """Delete what a save or a removal that didn't finish has left in `folder`, and nothing else."""
     if folder.is_symlink() or not any((folder / name).exists() for name in (DRAFT, _UNCOMMITTED)):
         return
-    shutil.rmtree(folder / DRAFT, ignore_errors=True)
     if (folder / _UNCOMMITTED).exists():
-        for name in [*read_json(folder / _UNCOMMITTED)["files"], _UNCOMMITTED]:
+        # Beside the state itself, it is only left over from renaming in a bucket.
+        listed = [] if (folder / STATE).exists() else read_json(folder / _UNCOMMITTED)["files"]
+        for name in [*listed, _UNCOMMITTED]:
             (folder / name).unlink(missing_ok=True)
-    for inner in sorted(folder.glob("**/"), reverse=True):
-        if not any(inner.iterdir()):
-            inner.rmdir()
+    prune(folder, DRAFT)
 
 
 def save_checkpoint(
@@ -164,7 +161,7 @@ def save_checkpoint(
     run: dict[str, Any] | None = None,
 ) -> Checkpoint:
     """Write `state`, with `model`'s config and tokenizer, to a folder that holds no checkpoint yet."""
-    path = Path(directory).expanduser()
+    path = as_path(directory)
     if (path / STATE).exists():
         raise CheckpointError(f"{path} holds a checkpoint already. Save each step to a folder of its own.")
     if np.ndim(state.step):  # replicated with a leading axis, for a pmap of the user's own
@@ -190,12 +187,13 @@ def save_checkpoint(
                 "files": {name: file_checksum(draft / name) for name in files_in(draft)},
             }
             write_json(path / _UNCOMMITTED, record | {"checksum": json_checksum(record)})
-            move_in(draft, list(record["files"]))
+            move_in(draft, path, list(record["files"]))
     except OSError:
         with contextlib.suppress(OSError):
-            path.rmdir()
+            clear_unfinished(path)
+            prune(path, DRAFT)
         raise
-    (path / _UNCOMMITTED).replace(path / STATE)
+    rename_small(path / _UNCOMMITTED, path / STATE)
     make_durable(path)
     make_durable(path.parent)
     return Checkpoint(path, record)
@@ -225,71 +223,45 @@ def restore_checkpoint(directory: str | os.PathLike, state: TrainState) -> tuple
     checkpoint.verify()
     if not checkpoint.has_optimizer:
         raise CheckpointError(f"{directory} has no optimizer state to restore. load_pretrained reads its weights.")
-    return load_state(checkpoint, state), checkpoint
+    stored = open_state(checkpoint, state)
+    return state.replace(**Parallelism().place(stored, {name: getattr(state, name) for name in stored})), checkpoint
 
 
-def load_state(checkpoint: Checkpoint, template: TrainState) -> TrainState:
-    """A verified checkpoint's state on the devices. `template`'s weights and optimizer state may be mere shapes."""
+def open_state(checkpoint: Checkpoint, template: TrainState) -> dict[str, Any]:
+    """The fields of the state that a verified checkpoint has, not yet read. `template` gives only their shapes."""
     record, files = checkpoint.record, Location(str(checkpoint.path)).weights()
-    params = to_devices(from_tensors(files.open(), template.decoder.config, files.style, checkpoint.path))
+    stored: dict[str, Any] = {"step": np.int32(checkpoint.step)}
+    stored["params"] = from_tensors(files.open(), template.decoder.config, files.style, checkpoint.path)
     if checkpoint.has_optimizer:
-        opt_state = _load_optimizer(checkpoint, template)
-    else:
-        opt_state = parallel.create_replicated(template.tx.init, params)
-        opt_state = with_schedule_at(opt_state, parallel.replicate(np.int32(checkpoint.step)))
-    loss_scale, saved = template.loss_scale and LossScale(), record["loss_scale"]
-    if loss_scale and saved:
-        loss_scale = LossScale(np.float32(saved["scale"]), np.int32(saved["finite_steps"]))
-    key = np.array(record["dropout_rng"] or template.dropout_rng, np.uint32)
-    small = {"step": np.int32(checkpoint.step), "dropout_rng": key, "loss_scale": loss_scale}
-    return template.replace(params=params, opt_state=opt_state, **parallel.replicate(small))
+        stored["opt_state"] = _open_optimizer(checkpoint, template)
+    if record["dropout_rng"]:
+        stored["dropout_rng"] = np.array(record["dropout_rng"], np.uint32)
+    if template.loss_scale and record["loss_scale"]:
+        stored["loss_scale"] = LossScale(**record["loss_scale"])
+    return stored
 
 
-def _load_optimizer(checkpoint: Checkpoint, template: TrainState) -> Any:
+def _open_optimizer(checkpoint: Checkpoint, template: TrainState) -> Any:
     path = checkpoint.path / OPTIMIZER
 
     def convert(wanted: Any, stored: Any) -> Any:
         if _is_like_params(wanted, template.params) and isinstance(stored, dict):
-            lazy = from_tensors(flatten_dict(stored, sep="."), template.decoder.config, "flax", path)
-            return to_devices(lazy, jax.tree.leaves(wanted)[0].dtype)
+            return from_tensors(flatten_dict(stored, sep="."), template.decoder.config, "flax", path)
         if isinstance(wanted, dict) and isinstance(stored, dict) and wanted.keys() == stored.keys():
             return {key: convert(wanted[key], stored[key]) for key in wanted}
         if isinstance(stored, LazyArray) and stored.shape == getattr(wanted, "shape", None):
-            return parallel.replicate(stored.read().astype(wanted.dtype))
+            return stored
         if wanted is None and stored is None:
             return None
         raise CheckpointError(f"{path} holds the state of another optimizer than this run's.")
 
     try:
-        stored = read_old_optimizer(path).adamw if checkpoint.is_predecessors else flax_msgpack.read_tree(path)
+        stored = (
+            read_old_optimizer(on_disk(path)).adamw
+            if checkpoint.is_predecessors
+            else flax_msgpack.read_tree(on_disk(path))
+        )
         loaded = convert(serialization.to_state_dict(template.opt_state), stored)
     except (ValueError, ModelError) as error:
         raise CheckpointError(f"Can't restore {path}: {one_line(error)}") from error
     return serialization.from_state_dict(template.opt_state, loaded)
-
-
-class BackgroundWriter:
-    """Runs one save at a time beside the training. A save that failed raises at the next call."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "flax_clm-checkpoint")
-        self._saving: Future | None = None
-
-    def start(self, state: TrainState, write: Callable[[TrainState], None]) -> None:
-        """Returns once `state` is copied off the devices."""
-        self.wait()  # so that the host holds at most one copy
-        self._saving = self._thread.submit(write, parallel.to_host(state))
-
-    def check(self) -> None:
-        if self._saving and self._saving.done():
-            self.wait()
-
-    def wait(self) -> None:
-        saving, self._saving = self._saving, None
-        try:
-            _ = saving and saving.result()
-        except OSError as error:
-            raise CheckpointError(f"Can't save the checkpoint: {error}. Earlier ones are untouched.") from error
-
-    def close(self) -> None:
-        self._thread.shutdown()

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +12,20 @@ from tqdm import tqdm
 
 from flax_clm import flags
 from flax_clm.arguments import ModelArguments
-from flax_clm.errors import ArgumentError, FlaxClmError
+from flax_clm.errors import ArgumentError, FlaxClmError, Interrupted
 
 
 def _train(argv: list[str]) -> None:
     """Train or evaluate a model."""
     model_args, data_args, args = flags.parse_training_flags(argv)
-    from flax_clm import loop, scoring
+    from flax_clm import loop, scoring, sizing
 
-    (loop.train if args.do_train else scoring.evaluate)(model_args, data_args, args)
+    if not args.do_train:
+        scoring.evaluate(model_args, data_args, args)
+    elif args.dry_run:
+        print(sizing.dry_run(model_args, data_args, args))
+    elif loop.train(model_args, data_args, args).interrupted:
+        raise Interrupted(130)
 
 
 def _export(argv: list[str]) -> None:
@@ -72,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise ArgumentError(f"Unknown command {command!r}. Choose from: {', '.join(_COMMANDS)}.")
-        with _logging_to_console():
+        with _logging_to_console(), _exiting_on_sigterm():
             _COMMANDS[command](rest)
     except (FlaxClmError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -80,7 +86,23 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except Interrupted as interrupt:
+        return int(interrupt.code or 0)
     return 0
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """For the times when training's own handler isn't there. Unwinding clears away half-written files."""
+
+    def handle(number: int, _frame: object) -> None:
+        raise Interrupted(128 + number)
+
+    former = signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, former)
 
 
 class _AboveProgressBars(logging.Handler):

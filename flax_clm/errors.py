@@ -32,6 +32,10 @@ class HubError(FlaxClmError):
     """The Hub refused a push, or couldn't be reached."""
 
 
+class Interrupted(SystemExit):
+    """SIGTERM ended the run, once it had saved what there was to save. Uncaught, it exits with 143."""
+
+
 def one_line(error: BaseException, limit: int = 300, secret: str | None = None) -> str:
     """A library's message, cut down to fit inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -1,37 +1,56 @@
 """Loss and perplexity over a whole validation set."""
 
+import functools
+import itertools
 import math
+from collections.abc import Callable
 from contextlib import closing
 
 import jax
 from tqdm.auto import tqdm
 
-from flax_clm import parallel
+from flax_clm import hosts
 from flax_clm.data.blocks import Blocks
-from flax_clm.data.loader import data_loader
+from flax_clm.data.loader import BatchOrder, DataLoader
 from flax_clm.errors import TrainingError, explain_out_of_memory
 from flax_clm.models.decoder import Decoder, Params
+from flax_clm.parallel import Parallelism
 from flax_clm.steps import eval_step
 from flax_clm.train_state import TrainState
 
-_parallel_eval_step = parallel.data_parallel(eval_step)
+_BATCHES_BETWEEN_CHECKS = 8
+
+_compiled_step = functools.cache(lambda layout: layout.compile(eval_step))
 
 
-def evaluate_blocks(decoder: Decoder, params: Params, blocks: Blocks, per_device_batch_size: int) -> dict[str, float]:
-    """Every target counts once, whatever the batch size."""
+def evaluate_blocks(
+    decoder: Decoder,
+    params: Params,
+    blocks: Blocks,
+    per_device_batch_size: int,
+    layout: Parallelism,
+    is_interrupted: Callable[[], object] = lambda: False,
+) -> dict[str, float] | None:
+    """Every target counts once, whatever the batch size. None if it was interrupted."""
     # More rows than there are blocks would be all padding.
     rows = min(per_device_batch_size, math.ceil(len(blocks) / jax.device_count()))
-    batches = math.ceil(len(blocks) / (rows * jax.device_count()))
+    order = BatchOrder(len(blocks), rows * jax.device_count())
     weights_only = TrainState(None, params, None, None, None, decoder, None)
     loss, targets = 0.0, 0
     with (
         explain_out_of_memory("Lower --per_device_eval_batch_size or --block_size."),
-        closing(data_loader(blocks, rows)) as loader,
+        closing(DataLoader(blocks, order, 1, layout)) as loader,
+        tqdm(
+            None, "Evaluating", order.steps_per_epoch, leave=False, delay=1, disable=None if hosts.is_leader() else True
+        ) as bar,
     ):
-        progress = tqdm(loader, "Evaluating", batches, leave=False, unit="batch", delay=1, disable=None)
-        for metrics in jax.device_get([_parallel_eval_step(weights_only, batch) for batch in progress]):
-            loss += float(metrics["loss"]) * int(metrics["targets"])
-            targets += int(metrics["targets"])
+        while batches := list(itertools.islice(loader, _BATCHES_BETWEEN_CHECKS)):
+            for metrics in jax.device_get([_compiled_step(layout)(weights_only, batch) for batch in batches]):
+                loss += float(metrics["loss"]) * int(metrics["targets"])
+                targets += int(metrics["targets"])
+            bar.update(len(batches))
+            if is_interrupted():
+                return None
     loss /= targets
     if not math.isfinite(loss):
         raise TrainingError(f"The evaluation loss is {loss}. Try a lower --learning_rate, or a wider --dtype.")

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from flax_clm import parallel
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.checkpoint import Checkpoint
@@ -16,10 +14,11 @@ from flax_clm.data.blocks import BlockMaker, Blocks, check_fits
 from flax_clm.data.bpe import train_tokenizer
 from flax_clm.data.sources import Source, TextSource, open_sources
 from flax_clm.errors import ArgumentError
+from flax_clm.formats.paths import as_path
 from flax_clm.formats.weights import is_weights_file
-from flax_clm.models.conversion import grow_vocabulary, to_devices
-from flax_clm.models.decoder import Decoder, Params, init_params, param_shapes
-from flax_clm.models.families import decoder_config
+from flax_clm.models.conversion import grow_vocabulary
+from flax_clm.models.decoder import Decoder, Params, param_shapes
+from flax_clm.models.families import Config, decoder_config
 from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options
 from flax_clm.pretrained.location import Location
 from flax_clm.pretrained.model import PretrainedModel, open_params, read_generation_config
@@ -46,11 +45,8 @@ class Inputs:
     reads: list[Path]  # every local file and folder that the flags name
     open_params: Callable[[], Params]  # the weights to start from, not yet read
 
-    def starting_params(self, seed: int) -> Params:
-        if self.weights:
-            return to_devices(self.open_params())
-        config = self.model.decoder.config
-        return parallel.create_replicated(lambda key: init_params(config, key), jax.random.PRNGKey(seed))
+    def stored_params(self) -> Params | None:
+        return self.open_params() if self.weights else None
 
 
 def load_inputs(
@@ -68,7 +64,7 @@ def load_inputs(
         return Location(name, model_args.token, model_args.cache_dir, revision) if name else None
 
     _warn_of_idle_flags(data_args, args)
-    dtype = parallel.resolve_dtype(args.dtype_name(model_args))
+    args.dtype_name(model_args)  # refuses flags that contradict each other
     train, validation = open_sources(data_args, model_args)
     if args.do_train and train is None:
         raise ArgumentError("There is no training data. Pass --train_file, or a --dataset_name with a train split.")
@@ -111,17 +107,32 @@ def load_inputs(
         return params if checkpoint or config is stored_config else grow_vocabulary(params, config.vocab_size)
 
     # Weights that don't fit are refused before the data is tokenised. A resumed run doesn't even download them.
-    if source and (named.is_predecessors if named else newest is None):
+    if source and not args.dry_run and (named.is_predecessors if named else newest is None):
         open_weights()
-    decoder = Decoder(decoder_config(config), dtype, args.gradient_checkpointing)
-    model = PretrainedModel(
-        config, decoder, param_shapes(decoder.config), tokenizer, read_generation_config(source) if source else None
-    )
-    maker = BlockMaker(data_args, tokenizer, config.vocab_size, decoder.config.max_positions, model_args.cache_root)
-    blocks = maker.make(
-        train, validation, do_train=args.do_train, do_eval=args.do_eval, drop_last=args.dataloader_drop_last
-    )
+    model = model_of(config, tokenizer, read_generation_config(source) if source else None, model_args, args)
+    blocks = make_blocks((train, validation), model, model_args, data_args, args)
     return Inputs(model, source, *blocks, recipe, _reads(model_args, data_args, args), open_weights)
+
+
+def model_of(
+    config: Config, tokenizer: Any, generation_config: Any, model_args: ModelArguments, args: TrainingArguments
+) -> PretrainedModel:
+    hardware = parallel.local_hardware()._replace(deterministic=args.deterministic)
+    dtype = parallel.resolve_dtype(args.dtype_name(model_args))
+    decoder = Decoder(decoder_config(config), dtype, args.gradient_checkpointing, hardware)
+    return PretrainedModel(config, decoder, param_shapes(decoder.config), tokenizer, generation_config)
+
+
+def make_blocks(
+    sources: tuple[Source | None, Source | None],
+    model: PretrainedModel,
+    model_args: ModelArguments,
+    data_args: DataTrainingArguments,
+    args: TrainingArguments,
+) -> tuple[Blocks | None, Blocks | None]:
+    config = model.decoder.config
+    maker = BlockMaker(data_args, model.tokenizer, config.vocab_size, config.max_positions, model_args.cache_root)
+    return maker.make(*sources, do_train=args.do_train, do_eval=args.do_eval, drop_last=args.dataloader_drop_last)
 
 
 def _warn_of_idle_flags(data_args: DataTrainingArguments, args: TrainingArguments) -> None:
@@ -180,7 +191,5 @@ def _reads(model_args: ModelArguments, data_args: DataTrainingArguments, args: T
     models = [model_args.model_name_or_path, args.resume_from_checkpoint]
     names = [*models, model_args.config_name, model_args.tokenizer_name]
     names += [data_args.train_file, data_args.validation_file, data_args.dataset_name]
-    weights = [
-        path for name in models if name for path in Path(name).expanduser().glob("*") if is_weights_file(path.name)
-    ]
-    return [path for name in names if name and (path := Path(name).expanduser()).exists()] + weights
+    weights = [path for name in models if name for path in as_path(name).glob("*") if is_weights_file(path.name)]
+    return [path for name in names if name and (path := as_path(name)).exists()] + weights

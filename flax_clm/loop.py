@@ -1,31 +1,37 @@
-"""The order of steps, records, saves and evaluations."""
+"""The order of steps, records, saves and evaluations. Every host runs this same sequence."""
 
 import dataclasses
 import logging
+import signal
+import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
-from flax_clm import parallel
+from flax_clm import hosts, parallel
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
-from flax_clm.checkpoint import BackgroundWriter
-from flax_clm.errors import explain_out_of_memory
+from flax_clm.data.loader import DataLoader
+from flax_clm.errors import ArgumentError, explain_out_of_memory
 from flax_clm.evaluation import evaluate_blocks
-from flax_clm.formats.files import write_json
+from flax_clm.interrupts import Interrupts, stopping
 from flax_clm.output_dir import OutputDir
+from flax_clm.outputs import Outputs, repository_for
+from flax_clm.parallel import Parallelism
+from flax_clm.plan import Plan, batch_shape
 from flax_clm.pretrained.model import PretrainedModel
-from flax_clm.publishing import Publisher, repository_for
 from flax_clm.reporting.meter import Meter
-from flax_clm.reporting.records import EVAL_RESULTS, TRAIN_RESULTS, Record, Records
+from flax_clm.reporting.records import Record
+from flax_clm.request_step import Request, RequestStep
 from flax_clm.run import Run
-from flax_clm.steps import train_step
+from flax_clm.startup import joined, share_inputs, starting_state
 from flax_clm.train_state import TrainState
 
 logger = logging.getLogger(__name__)
 
 _LESS_MEMORY = (
     "Lower --per_device_train_batch_size and raise --gradient_accumulation_steps to match, "
-    "pass --gradient_checkpointing, or lower --block_size."
+    "or pass --gradient_checkpointing or --fsdp. --dry_run says what would fit."
 )
 
 
@@ -34,6 +40,7 @@ class TrainResult:
     model: PretrainedModel
     state: TrainState
     history: list[Record]  # what metrics.jsonl holds
+    interrupted: bool  # by Ctrl-C, or a notebook's stop button
 
     def __repr__(self) -> str:
         return f"TrainResult({self.model}, step {self.state.step}, {len(self.history)} records)"
@@ -41,76 +48,101 @@ class TrainResult:
 
 def train(model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> TrainResult:
     """Train, or continue the run in `args.output_dir`, and evaluate too if `args.do_eval`."""
-    repository = repository_for(model_args, args)
+    if args.dry_run:
+        raise ArgumentError("train() always trains. For --dry_run, call flax_clm.dry_run() with the same arguments.")
+    args, layout = dataclasses.replace(args, do_train=True), Parallelism(args.fsdp)
     with ExitStack() as stack:
+        interrupts = stack.enter_context(joined(model_args, data_args, args))
         stack.enter_context(explain_out_of_memory(_LESS_MEMORY))
-        output = stack.enter_context(closing(OutputDir(args.output_dir, lock=True)))
-        run = Run(model_args, data_args, dataclasses.replace(args, do_train=True), output)
-        publisher = stack.enter_context(closing(Publisher(run, repository)))
-        records = stack.enter_context(closing(Records(output.path)))
-        with closing(Meter(run.start.step, run.total_steps, run.start.counters)) as meter:
-            state = _take_steps(run, records, meter, publisher)
+        repository = hosts.on_leader(lambda: repository_for(model_args, args))
+        folder = hosts.on_leader(lambda: stack.enter_context(closing(OutputDir(args.output_dir, lock=True))))
+        run = hosts.on_leader(interrupts.cut_short(lambda: Run(model_args, data_args, args, folder)))
+        plan = hosts.from_leader(lambda: run.plan)
+        shared = share_inputs(lambda: run.inputs, interrupts, model_args, data_args, args)
+        outputs = stack.enter_context(closing(Outputs(run, repository)))
+        outputs.prepare()
 
-        model, step = dataclasses.replace(run.inputs.model, params=state.params), int(state.step)
-        if run.stops_early:
-            logger.info("Stopped at step %d of %d. To go on, drop or raise --stop_steps.", step, run.total_steps)
-            publisher.push_checkpoint(state.params, step, output.checkpoint_path(step))
+        def evaluate(state: TrainState) -> Record | None:
+            assert shared.validation is not None
+            rows = args.per_device_eval_batch_size
+            results = evaluate_blocks(state.decoder, state.params, shared.validation, rows, layout, interrupts.agreed)
+            if results:
+                outputs.record({"step": int(state.step)} | results)
+            return results
+
+        assert shared.train is not None
+        loader = DataLoader(shared.train, plan.order, batch_shape(args)[1], layout, plan.rows_consumed, repeat=True)
+        with closing(loader), closing(Meter(plan.start_step, plan.total_steps, plan.counters)) as meter:
+            state = starting_state(shared.model, plan, lambda template: run.open_stored(template), layout)
+            state = _take_steps(state, plan, RequestStep(layout), loader, meter, outputs, evaluate, interrupts)
+
+        results = evaluate(state) if args.do_eval and not (plan.stops_early or interrupts.agreed()) else None
+        if interrupt := interrupts.agreed():
+            logger.info("Interrupted at step %d. Run the same command again to continue.", state.step)
+            if interrupt != signal.SIGINT:
+                raise stopping(interrupt)
         else:
-            if args.do_eval:
-                write_json(output.path / EVAL_RESULTS, _evaluate(run, state, records))
-            elif not records.evaluation_at(step) and step > run.start.step:
-                (output.path / EVAL_RESULTS).unlink(missing_ok=True)  # they were an earlier model's
-            write_json(output.path / TRAIN_RESULTS, meter.results())
-            records.flush()
-            publisher.finish(model, records.history)
-        publisher.wait()
-    return TrainResult(model, state, records.history)
+            if plan.stops_early:
+                outputs.stop(parallel.to_host(state.params) if args.push_to_hub else None, int(state.step))
+            else:
+                outputs.finish(parallel.to_host(state.params), meter.results(), results)
+            hosts.on_leader(interrupts.cut_short(outputs.wait_for_push))
+        model = dataclasses.replace(shared.model, params=state.params)
+        return TrainResult(model, state, outputs.history(), bool(interrupt))
 
 
-def _take_steps(run: Run, records: Records, meter: Meter, publisher: Publisher) -> TrainState:
-    state, first = run.starting_state(), run.start.step + 1
-    parallel_step = parallel.data_parallel(train_step, donate_state=True)
+def _take_steps(
+    state: TrainState,
+    plan: Plan,
+    take_step: RequestStep,
+    loader: DataLoader,
+    meter: Meter,
+    outputs: Outputs,
+    evaluate: Callable[[TrainState], object],
+    interrupts: Interrupts,
+) -> TrainState:
+    first, interval, saved_at = plan.start_step + 1, plan.args.save_minutes * 60, time.monotonic()
+    if plan.is_at_home or first > plan.last_step:
+        outputs.open()
+        if not plan.is_at_home:
+            outputs.save(state, loader.rows_consumed, meter.counters())
+        if plan.evaluates_at(first - 1) and not outputs.has_evaluated(first - 1):
+            evaluate(state)  # the run was killed between a save and its evaluation
 
-    def open_output() -> None:
-        run.output.claim(run.start.run_id, run.inputs.reads)
-        records.open(resumed_at=run.start.step if run.is_at_home else None)
+    def own_request() -> Request:
+        if interrupts.received or outputs.save_has_failed:
+            return Request.STOP
+        return Request.SAVE if interval and time.monotonic() - saved_at > interval else Request.NOTHING
 
-    def save(state: TrainState, rows_consumed: int, counters: dict) -> None:
-        publisher.push_checkpoint(state.params, int(state.step), run.save(state, rows_consumed, counters))
+    for step, batch in zip(range(first, plan.last_step + 1), loader, strict=False):
+        if step == first:
+            with meter.paused():
+                hosts.on_each(partial(take_step.compile, state, batch))
+            if interrupts.agreed():
+                break
+        state, metrics = take_step(state, batch, own_request())
+        meter.add(metrics, loader.last_tokens)
+        if step == first and not plan.is_at_home:
+            with meter.paused():
+                outputs.open()  # a former run's files go only once this one has shown that it can take a step
+        if plan.logs_at(step):
+            outputs.record(meter.record(plan.learning_rate_fn(step - 1), loader.rows_consumed / plan.order.blocks))
+        if plan.evaluates_at(step) and not plan.saves_at(step):
+            with meter.paused():
+                evaluate(state)
+                meter.requests = max(meter.requests, *hosts.exchange(own_request()))
 
-    with closing(run.data_loader()) as loader, closing(BackgroundWriter()) as writer:
-        if run.is_at_home or first > run.last_step:
-            open_output()
-            if not run.is_at_home:
-                run.save(state, loader.rows_consumed, meter.counters())
-            if run.evaluates_at(first - 1) and not records.evaluation_at(first - 1):
-                _evaluate(run, state, records)  # the run was killed between a save and its evaluation
-
-        for step, batch in zip(range(first, run.last_step + 1), loader, strict=False):
-            if step == first:
-                with meter.paused():
-                    parallel_step.lower(state, batch).compile()  # type: ignore[attr-defined]
-            state, metrics = parallel_step(state, batch)
-            meter.add(metrics, loader.last_tokens)
-            if step == first and not run.is_at_home:
-                with meter.paused():
-                    open_output()  # a former run's files go only once this one has shown that it can take a step
-            if run.logs_at(step):
-                records.add(meter.record(run.learning_rate_fn(step - 1), loader.rows_consumed / len(run.blocks)))
-            if run.saves_at(step):
-                with meter.paused():
-                    records.flush()
-                    writer.start(state, partial(save, rows_consumed=loader.rows_consumed, counters=meter.counters()))
-            if run.evaluates_at(step):
-                with meter.paused():
-                    _evaluate(run, state, records)
-            writer.check()
-        writer.wait()
+        request = (
+            Request.NOTHING if step in plan.blocked_steps else meter.requests if hosts.are_several() else own_request()
+        )
+        if plan.saves_at(step) or request:
+            with meter.paused():
+                outputs.save(state, loader.rows_consumed, meter.counters(), is_extra=not plan.saves_at(step))
+                saved_at, meter.requests = time.monotonic(), Request.NOTHING
+                # After the save, so that a kill during the evaluation costs no steps.
+                if plan.evaluates_at(step) and plan.saves_at(step):
+                    evaluate(state)
+            if interrupts.agreed():
+                break
+    outputs.wait_for_save()
     return state
-
-
-def _evaluate(run: Run, state: TrainState, records: Records) -> dict[str, float]:
-    assert run.inputs.validation is not None
-    results = evaluate_blocks(state.decoder, state.params, run.inputs.validation, run.args.per_device_eval_batch_size)
-    records.add({"step": int(state.step)} | results)
-    return results

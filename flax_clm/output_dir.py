@@ -16,6 +16,7 @@ from typing import Any
 from flax_clm.checkpoint import Checkpoint, clear_unfinished
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import file_checksum, read_json, write_json
+from flax_clm.formats.paths import as_path, holds, is_url, make_folder, version
 from flax_clm.formats.weights import MSGPACK, PICKLE, SAFETENSORS, is_weights_file
 from flax_clm.pretrained.config import CONFIG, WRITTEN_BY_US
 from flax_clm.pretrained.location import STATE
@@ -25,12 +26,13 @@ from flax_clm.reporting.records import is_report_file
 logger = logging.getLogger(__name__)
 
 MANIFEST = "flax_clm_run.json"
+_PROBE = ".flax_clm-probe"
 
 
 class OutputDir:
     def __init__(self, path: str | Path, lock: bool = False) -> None:
         self._lock: int | None = None
-        self.path = Path(path).expanduser()
+        self.path = as_path(path)
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"--output_dir {path} is a file. Name a folder.")
         if lock:
@@ -80,7 +82,7 @@ class OutputDir:
         """The name of something here that no run of ours wrote, unless a run has adopted the folder."""
         if self.run_id or not self.path.exists():
             return None
-        for entry in sorted(self.path.iterdir()):
+        for entry in sorted(self.path.glob("*")):
             # A shell that is sending this run's output here has made its log file already.
             is_incidental = (
                 entry.name.startswith(".") or entry.name in ("lost+found", "nohup.out") or entry.suffix == ".log"
@@ -98,15 +100,19 @@ class OutputDir:
                 f"--output_dir {self.path} is not empty, and no run of flax_clm wrote what it holds, such as {name}. "
                 "Use another folder, or pass --overwrite_output_dir to write beside those files."
             )
-        existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
         try:
-            tempfile.TemporaryFile(dir=existing).close()
+            if is_url(self.path):
+                (self.path / _PROBE).write_bytes(b"")
+                (self.path / _PROBE).unlink()
+            else:
+                existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+                tempfile.TemporaryFile(dir=existing).close()
         except OSError as error:
-            raise CheckpointError(f"Can't write to --output_dir {self.path}: {error.strerror}.") from error
+            raise CheckpointError(f"Can't write to --output_dir {self.path}: {error.strerror or error}.") from error
 
     def lock(self) -> None:
         """Keep other runs out until `close`. The system lifts the lock if this process dies."""
-        if self._lock is None and self.path.is_dir():
+        if self._lock is None and not is_url(self.path) and self.path.is_dir():
             self._lock = os.open(self.path, os.O_RDONLY)
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -140,7 +146,7 @@ class OutputDir:
 
     def _holds_other_work(self, folder: Path) -> bool:
         """Of a folder that is no checkpoint: whether it is more than the remains of one of ours."""
-        if not folder.is_dir() or any(is_weights_file(path.name, (SAFETENSORS, PICKLE)) for path in folder.iterdir()):
+        if not folder.is_dir() or any(is_weights_file(path.name, (SAFETENSORS, PICKLE)) for path in folder.glob("*")):
             return True
         if (folder / CONFIG).exists():
             return not self.run_id or WRITTEN_BY_US.encode() not in (folder / CONFIG).read_bytes()
@@ -148,7 +154,7 @@ class OutputDir:
 
     def claim(self, run_id: str, reads: list[Path]) -> None:
         """Make the folder this run's, clearing a former run's own files but none of `reads`."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         self.lock()
         if self._read_manifest()["run_id"] != self.run_id:
             raise CheckpointError(f"Another run has taken {self.path} since this one began. Use another --output_dir.")
@@ -163,7 +169,7 @@ class OutputDir:
             if not any(holds(checkpoint.path, path) for path in reads):
                 self._remove(checkpoint)
         read = {path.resolve() for path in reads}
-        for path in list(self.path.iterdir()):
+        for path in list(self.path.glob("*")):
             # Reading the folder means its config and tokenizer files. Weights that are read are listed by name.
             needed = self.path.resolve() in read and not is_weights_file(path.name)
             if path.resolve() not in read and (
@@ -174,7 +180,7 @@ class OutputDir:
     def _is_own_model_file(self, path: Path) -> bool:
         """A file that the user has since changed is theirs."""
         files = self._manifest["model_files"]
-        return path.name in files and path.is_file() and files[path.name] == file_checksum(path)
+        return path.name in files and path.is_file() and files[path.name] == _signature(path)
 
     def make_room(self, step: int) -> Path:
         """The folder for this step's checkpoint, cleared of a damaged one that was skipped when resuming."""
@@ -188,8 +194,11 @@ class OutputDir:
     def add(self, checkpoint: Checkpoint, limit: int | None) -> None:
         """Note a checkpoint that is now durable, and only then rotate older ones out."""
         self.checkpoints = sorted([*self.checkpoints, checkpoint], key=lambda each: each.step)
-        if limit:
-            for old in [each for each in self.own_checkpoints if each.step <= checkpoint.step][:-limit]:
+        # Those saved by the clock or at an interrupt rotate among themselves, so that they never evict the others.
+        is_extra = bool(checkpoint.run.get("is_extra"))
+        alike = [each for each in self.own_checkpoints if bool(each.run.get("is_extra")) == is_extra]
+        if limit or is_extra:
+            for old in [each for each in alike if each.step <= checkpoint.step][: -1 if is_extra else -(limit or 0)]:
                 self._remove(old)
 
     def _remove(self, checkpoint: Checkpoint) -> None:
@@ -198,7 +207,7 @@ class OutputDir:
 
     def finish(self, model_files: Iterable[str]) -> None:
         """Note the finished model's files, beside those noted before."""
-        checksums = {name: file_checksum(self.path / name) for name in model_files if (self.path / name).is_file()}
+        checksums = {name: _signature(self.path / name) for name in model_files if (self.path / name).is_file()}
         self._write_manifest(finished=True, model_files=self._manifest["model_files"] | checksums)
 
     def _write_manifest(self, **changes: Any) -> None:
@@ -210,5 +219,5 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("checkpoint-"))
 
 
-def holds(folder: Path, path: Path) -> bool:
-    return path.resolve().is_relative_to(folder.resolve())
+def _signature(path: Path) -> str:
+    return version(path) if is_url(path) else file_checksum(path)

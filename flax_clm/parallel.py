@@ -1,6 +1,9 @@
 """Where arrays live, and how a step is spread over the devices. No other module knows either."""
 
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,9 +11,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from flax_clm.errors import ArgumentError
+from flax_clm import hosts
+from flax_clm.formats.arrays import LazyArray, contiguous
 
 AXIS = "batch"
+_SHARD = "shard"
+_ROWS = ("slice", _SHARD)  # FSDP's mesh, over all of which rows are spread
+_READERS = 3
 
 Tree = TypeVar("Tree")
 
@@ -18,6 +25,7 @@ Tree = TypeVar("Tree")
 class Hardware(NamedTuple):
     platform: str  # cpu, gpu or tpu
     cuda_capability: float | None = None
+    deterministic: bool = False
 
 
 def local_hardware() -> Hardware:
@@ -29,7 +37,7 @@ def local_hardware() -> Hardware:
 def resolve_dtype(name: str, hardware: Hardware | None = None) -> np.dtype:
     """`auto` is bfloat16 where the hardware multiplies it natively, and float32 elsewhere."""
     if name == "auto":
-        platform, capability = hardware or local_hardware()
+        platform, capability, _ = hardware or local_hardware()
         name = "float32" if platform == "cpu" or (capability is not None and capability < 8) else "bfloat16"
     return np.dtype(name)
 
@@ -40,45 +48,170 @@ def keep_compilations(cache_root: Path) -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root / "compiled"))
 
 
-def start(cache_root: Path) -> None:
-    keep_compilations(cache_root)
-    if jax.process_count() > 1:
-        raise ArgumentError("Training across several hosts isn't supported. Run on a single host.")
+@dataclass(frozen=True)
+class Parallelism:
+    """Data parallelism under `pmap`, with the whole state on each device; or FSDP under `jit`, with a shard."""
+
+    fsdp: bool = False
+
+    @property
+    def mesh(self) -> Mesh:
+        if not self.fsdp:
+            return Mesh(np.array(jax.local_devices()), (AXIS,))
+        return Mesh(device_grid(jax.devices()), _ROWS)
+
+    def sharding(self, leaf: Any) -> NamedSharding:
+        mesh = self.mesh
+        return NamedSharding(mesh, _weight_spec(leaf.shape, mesh.shape[_SHARD]) if self.fsdp else PartitionSpec())
+
+    def create(self, make: Callable[..., Tree], *args: Any) -> Tree:
+        """`make(*args)`, with each piece made directly where it belongs."""
+        return jax.jit(make, out_shardings=jax.tree.map(self.sharding, jax.eval_shape(make, *args)))(*args)
+
+    def place(self, stored: Any, like: Any = None) -> Any:
+        """Put a tree of arrays, lazy or not, on the devices, a leaf at a time.
+
+        With `like`, a tree of their shapes and types, only the leader needs to have them. Else each host has its own.
+        """
+        shapes, structure = jax.tree.flatten(stored if like is None else like)
+        leaves = [None] * len(shapes) if stored is None else jax.tree.leaves(stored)
+        is_broadcast = like is not None and hosts.are_several()
+
+        def put(leaf: Any, shape: Any) -> jax.Array:
+            def read() -> np.ndarray:
+                return contiguous(leaf.make() if isinstance(leaf, LazyArray) else np.asarray(leaf), shape.dtype)
+
+            array, sharding = (
+                hosts.broadcast(read, shape.shape, shape.dtype) if is_broadcast else read(),
+                self.sharding(shape),
+            )
+            # A step donates its state, which must therefore share no memory with the host's arrays.
+            pieces = sharding.addressable_devices_indices_map(array.shape).items()
+            shards = [jax.device_put(array[index], device, may_alias=False) for device, index in pieces]
+            return jax.block_until_ready(jax.make_array_from_single_device_arrays(array.shape, sharding, shards))
+
+        with ThreadPoolExecutor(_READERS) as threads:
+            placed = list(map(put, leaves, shapes) if is_broadcast else threads.map(put, leaves, shapes))
+        return jax.tree.unflatten(structure, placed)
+
+    def batch_like(self, micro_batches: int, rows: int, *rest: int) -> jax.ShapeDtypeStruct:
+        """What `shard` makes of `rows` on each device."""
+        if self.fsdp:
+            shape, spec = (micro_batches, jax.device_count() * rows, *rest), PartitionSpec(None, _ROWS)
+        else:
+            shape, spec = (jax.local_device_count(), micro_batches, rows, *rest), PartitionSpec(AXIS)
+        return jax.ShapeDtypeStruct(shape, np.int32, sharding=NamedSharding(self.mesh, spec))
+
+    def shard(self, array: np.ndarray) -> jax.Array:
+        """This host's [micro-batches, devices, rows, ...], dealt out to its devices."""
+        like = self.batch_like(len(array), *array.shape[2:])
+        if self.fsdp:
+            return jax.make_array_from_process_local_data(
+                like.sharding, array.reshape(len(array), -1, *array.shape[3:])
+            )
+        return jax.device_put(array.swapaxes(0, 1), like.sharding)
+
+    def compile(self, step: Callable[..., Any], updates_state: bool = False) -> Any:
+        """`step(state, batch, axis_name)` on all devices. It returns metrics, after the new state if it updates it."""
+        donated = (0,) if updates_state else ()
+        if not self.fsdp:
+            on_one_device = functools.partial(step, axis_name=AXIS)
+            return jax.pmap(on_one_device, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donated)
+
+        @functools.wraps(step)
+        def on_all_devices(state: Any, batch: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                result = step(state, batch, None)
+                state, metrics = result if updates_state else (None, result)
+                metrics = jax.lax.with_sharding_constraint(metrics, PartitionSpec())
+                return (as_stored(state), metrics) if updates_state else metrics
+
+        return jax.jit(on_all_devices, donate_argnums=donated)
+
+    def memory_analysis(self, step: Callable[..., Any], state: Any, batch: Any) -> Any:
+        """Of a step that updates its state, from shapes alone."""
+        if self.fsdp:
+            return self.compile(step, updates_state=True).lower(state, batch).compile().memory_analysis()
+
+        # What pmap does, spelt out: on several hosts, pmap itself can't be lowered without arrays.
+        @jax.shard_map(
+            mesh=self.mesh, in_specs=(PartitionSpec(), PartitionSpec(AXIS)), out_specs=PartitionSpec(), check_vma=False
+        )
+        def on_one_device(state: Any, batch: Any) -> Any:
+            return step(state, jax.tree.map(lambda leaf: leaf[0], batch), AXIS)
+
+        return jax.jit(on_one_device, donate_argnums=0).lower(state, batch).compile().memory_analysis()
 
 
-def _sharding(*axes: str) -> NamedSharding:
-    return NamedSharding(Mesh(np.array(jax.devices()), (AXIS,)), PartitionSpec(*axes))
+def device_grid(devices: list[Any]) -> np.ndarray:
+    """[slices, devices]: weights are sharded within a TPU slice, where links are quick, and copied across them."""
+    slices: dict[int, list[Any]] = {}
+    for device in sorted(devices, key=lambda device: (device.process_index, device.id)):
+        slices.setdefault(getattr(device, "slice_index", 0) if device.platform == "tpu" else 0, []).append(device)
+    return np.array(list(slices.values()))
 
 
-def replicate(tree: Tree) -> Tree:
-    """A copy on every device. Shapes stay as they are: there is no leading axis for the devices."""
-    sharding = _sharding()
-    # A step donates its state, which must therefore share no memory with what the caller holds.
-    return jax.tree.map(lambda leaf: jax.device_put(leaf, sharding, may_alias=False), tree)
-
-
-def create_replicated(create: Callable[..., Tree], *args: Any) -> Tree:
-    """`create(*args)`, made directly on every device."""
-    return jax.jit(create, out_shardings=_sharding())(*args)
-
-
-def shard(batch: Tree) -> Tree:
-    """Deal the leading axis out to the devices."""
-    return jax.device_put(batch, _sharding(AXIS))
+def _weight_spec(shape: tuple[int, ...], shards: int) -> PartitionSpec:
+    """Split the longest axis that divides evenly, if any does."""
+    axis = max((at for at, size in enumerate(shape) if size % shards == 0), key=shape.__getitem__, default=None)
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, _SHARD)
 
 
 def to_host(tree: Tree) -> Tree:
-    """A copy in host memory that later steps can't touch. `tree` is replicated, so one device's copy is read."""
-    local = jax.tree.map(lambda leaf: leaf.addressable_data(0) if isinstance(leaf, jax.Array) else leaf, tree)
-    # On a CPU, device_get gives views of the very buffers that the next step overwrites.
-    return jax.tree.map(np.array, local) if jax.default_backend() == "cpu" else jax.device_get(local)
+    """A copy in the leader's memory that later steps can't touch. Every host must call it; the others get Nones."""
+
+    def fetch(leaf: jax.Array) -> np.ndarray | None:
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            leaf = jax.block_until_ready(_replicated(leaf.sharding.mesh)(leaf))  # type: ignore[attr-defined]
+        if not hosts.is_leader():
+            return None
+        # On a CPU, asarray can give a view of the very buffer that the next step overwrites.
+        is_view = leaf.is_fully_replicated and jax.default_backend() == "cpu"
+        return np.array(leaf.addressable_data(0) if leaf.is_fully_replicated else leaf, copy=is_view or None)
+
+    return jax.tree.map(fetch, tree)
 
 
-def data_parallel(step: Callable[..., Any], donate_state: bool = False) -> Callable[..., Any]:
-    """`step(state, batch, axis_name)` on all devices, for a replicated state and a sharded batch."""
+@functools.cache
+def _replicated(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda leaf: leaf, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
-    def on_one_device(state: Any, batch: Any) -> Any:
-        return step(state, batch, AXIS)
 
-    on_one_device.__name__ = getattr(step, "__name__", "step")
-    return jax.pmap(on_one_device, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=(0,) if donate_state else ())
+# The rest tells XLA's partitioner what FSDP means. Outside an FSDP step, each does nothing.
+
+
+def _shards() -> int:
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.shape[_SHARD] if _SHARD in mesh.axis_names and not mesh.manual_axes else 0
+
+
+def as_stored(tree: Tree) -> Tree:
+    """Weights, or their gradients or moments, each in shards."""
+    if not (shards := _shards()):
+        return tree
+    return jax.tree.map(lambda leaf: jax.lax.with_sharding_constraint(leaf, _weight_spec(leaf.shape, shards)), tree)
+
+
+def by_rows(x: jax.Array) -> jax.Array:
+    """Activations stay with the device that has their rows."""
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(_ROWS)) if _shards() else x
+
+
+def with_whole_weight(use: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`use(x, weight)`. The weight is gathered just for that, and again in the backward pass, rather than kept."""
+    if not _shards():
+        return use(x, weight)
+
+    @jax.checkpoint
+    def gather_and_use(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return by_rows(use(x, jax.lax.with_sharding_constraint(as_stored(weight), PartitionSpec())))
+
+    return gather_and_use(x, weight)
+
+
+def on_own_rows(function: Callable[..., jax.Array], *by_row: jax.Array, whole: tuple = ()) -> jax.Array:
+    """`function(*by_row, *whole)`, each device on its rows: for what XLA can't partition, such as a Pallas kernel."""
+    if not _shards():
+        return function(*by_row, *whole)
+    specs = (PartitionSpec(_ROWS),) * len(by_row) + (PartitionSpec(),) * len(whole)
+    return jax.shard_map(function, in_specs=specs, out_specs=PartitionSpec(_ROWS), check_vma=False)(*by_row, *whole)

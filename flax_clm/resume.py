@@ -14,9 +14,10 @@ from flax_clm.arguments import TrainingArguments
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import json_checksum
+from flax_clm.formats.paths import as_path
 from flax_clm.models.config import DecoderConfig
 from flax_clm.models.families import Config, decoder_config
-from flax_clm.output_dir import OutputDir, holds, step_of
+from flax_clm.output_dir import OutputDir, step_of
 from flax_clm.pretrained import old_flax
 from flax_clm.pretrained.config import build_config, config_options, read_options
 from flax_clm.pretrained.location import Location
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 # Settings that are checksums, whose values would tell the user nothing.
 DATA, TOKENIZER, WEIGHTS = "training data", "tokenizer", "starting weights"
 BATCH = "the global batch size (devices x --per_device_train_batch_size x --gradient_accumulation_steps)"
-_BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_BATCH_FLAGS = ("total_train_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
 DATA_FLAGS = (
     "--max_train_samples",
     "--append_eos",
@@ -92,7 +93,7 @@ class Start:
 
 def named_checkpoint(output: OutputDir, name: str) -> Checkpoint:
     """What `--resume_from_checkpoint` stands for now: that folder, or what has been saved since it was applied."""
-    path = Path(name).expanduser()
+    path = as_path(name)
     try:
         named: Checkpoint | CheckpointError = Checkpoint.read(path)
     except CheckpointError as error:
@@ -108,15 +109,14 @@ def named_checkpoint(output: OutputDir, name: str) -> Checkpoint:
             if newest and newest.run["resumed_from"] == origin:
                 return newest
     if isinstance(named, CheckpointError):
-        raise CheckpointError(f"--resume_from_checkpoint: {named} Name a checkpoint-STEP folder.")
+        raise CheckpointError(f"--resume_from_checkpoint: {named}")
     named.verify()
     return named
 
 
 def _relative(output: OutputDir, path: Path) -> str:
     """A name for `path` that survives moving the output folder, if it lies inside."""
-    path, base = path.resolve(), output.path.resolve()
-    return str(path.relative_to(base) if path.is_relative_to(base) else path)
+    return str(path.resolve()).removeprefix(f"{output.path.resolve()}/")
 
 
 def _origin(output: OutputDir, checkpoint: Checkpoint) -> dict[str, str]:
@@ -136,12 +136,12 @@ def _from_own(output: OutputDir, args: TrainingArguments, identity: Identity) ->
         return Start()
     if overwrite and output.own_checkpoints and (changed := identity.changed_settings(output.own_checkpoints[-1])):
         saved = output.own_checkpoints[-1]
-        same_flags = all(saved.run["arguments"][name] == getattr(args, name) for name in _BATCH_FLAGS)
+        same_flags = all(saved.run["arguments"].get(name) == getattr(args, name) for name in _BATCH_FLAGS)
         if changed.keys() == {BATCH} and same_flags:
             raise CheckpointError(
                 f"The command is the same, but the number of devices isn't: {describe(changed)}.\n"
-                f"Change the batch flags to match, pass --resume_from_checkpoint {saved.path} to continue anyway, "
-                "or use another --output_dir."
+                f"Pass --total_train_batch_size {changed[BATCH][0]} to keep it, "
+                f"or --resume_from_checkpoint {saved.path} to change it."
             )
         return _overwriting(output, describe(changed))
     newest = _newest_whole(output, may_be_none=overwrite and not output.run_id)
@@ -178,11 +178,7 @@ def _continuing(checkpoint: Checkpoint) -> Start:
 
 
 def _from_named(output: OutputDir, args: TrainingArguments, identity: Identity, named: Checkpoint) -> Start:
-    asked = Path(str(args.resume_from_checkpoint)).expanduser()
-    if holds(asked, output.path):
-        raise CheckpointError(
-            f"--output_dir lies in {asked}, and nothing is ever written into a checkpoint. Use another."
-        )
+    asked = as_path(args.resume_from_checkpoint)
     if differences := identity.changed_options(named, _architecture):
         raise CheckpointError(f"{named.path} has another architecture: {describe(differences)}. Use its config.")
     changed = identity.changes(named)
@@ -212,7 +208,7 @@ def _from_named(output: OutputDir, args: TrainingArguments, identity: Identity, 
     if changed:
         logger.warning("Changed since that checkpoint: %s.", describe(changed))
     if named.is_predecessors:
-        lacks = "; ".join(named.record["lacks"])
+        lacks = " or ".join(named.record["lacks"])
         logger.warning(
             "Hugging Face's recipe saved it, so it can't give %s. Its settings can't be compared either.", lacks
         )

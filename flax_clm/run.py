@@ -1,5 +1,6 @@
-"""A training run, made ready: its inputs, where it starts, its schedule, and how it is saved."""
+"""A training run as the leader sees it: its inputs, where it starts, its plan, and what its checkpoints note."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_clm import parallel
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
-from flax_clm.checkpoint import load_state, save_checkpoint
-from flax_clm.data.loader import BatchOrder, DataLoader
+from flax_clm.checkpoint import open_state, save_checkpoint
+from flax_clm.data.loader import BatchOrder
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import file_checksum, json_checksum
+from flax_clm.formats.paths import as_path, holds
 from flax_clm.inputs import Inputs, load_inputs
-from flax_clm.optimizer import create_learning_rate_fn, create_optimizer
-from flax_clm.output_dir import OutputDir, holds, step_of
+from flax_clm.output_dir import OutputDir, step_of
+from flax_clm.plan import Plan, batch_shape
 from flax_clm.resume import BATCH, DATA, DATA_FLAGS, TOKENIZER, WEIGHTS, Identity, choose_start, named_checkpoint
 from flax_clm.train_state import TrainState
 
@@ -45,14 +46,13 @@ class Run:
         self._arguments = model_args.public() | data_args.public() | args.public()
         self.output = output
         self.output.check_usable(model_args.cache_root, args.overwrite_output_dir)
-        parallel.start(model_args.cache_root)
         named = named_checkpoint(self.output, args.resume_from_checkpoint) if args.resume_from_checkpoint else None
         newest = next(reversed(self.output.own_checkpoints), None)
         self.inputs = load_inputs(model_args, data_args, args, named=named, newest=newest)
 
         assert self.inputs.train is not None
         self.blocks = self.inputs.train
-        batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * jax.device_count()
+        batch_size, _, _ = batch_shape(args)
         seed = args.seed if data_args.shuffle else None
         self.order = BatchOrder(len(self.blocks), batch_size, seed, args.dataloader_drop_last)
 
@@ -63,13 +63,18 @@ class Run:
         if named and WEIGHTS in (saved := named.run.get("settings", {})):
             self._settings[WEIGHTS] = saved[WEIGHTS]
 
-        self.is_at_home = self.start.run_id == self.output.run_id  # the folder belongs to this run already
-        self._rows_at_start = self._starting_position()
-        steps_left = self.order.steps_left(self._rows_at_start, args.num_train_epochs)
-        self.total_steps = args.max_steps if args.max_steps > 0 else self.start.step + steps_left
-        self.stops_early = args.stop_steps is not None and args.stop_steps <= self.total_steps
-        self.last_step = min(args.stop_steps or self.total_steps, self.total_steps)
-        self.learning_rate_fn = create_learning_rate_fn(self.total_steps, args.warmup_steps, args.learning_rate)
+        rows_consumed = self._starting_position()
+        steps_left = self.order.steps_left(rows_consumed, args.num_train_epochs)
+        self.plan = Plan(
+            args=dataclasses.replace(args, hub_token=None),
+            order=self.order,
+            start_step=self.start.step,
+            total_steps=args.max_steps if args.max_steps > 0 else self.start.step + steps_left,
+            rows_consumed=rows_consumed,
+            counters=self.start.counters,
+            is_at_home=self.start.run_id == output.run_id,
+            blocked_steps=frozenset(map(step_of, output.in_the_way(self.start.run_id, self.inputs.reads))),
+        )
         self._provenance = self._describe_origins(model_args, data_args)
         self._check_steps()
         self._log_plan()
@@ -97,9 +102,9 @@ class Run:
         weights = self.inputs.weights
         if weights is None:
             return None
-        if weights.local_path is None:
+        if weights.path is None:
             return "@".join(filter(None, [weights.name.lower(), weights.revision]))
-        if weights.local_path.resolve() == self.output.path.resolve():
+        if weights.path.resolve() == self.output.path.resolve():
             return "."  # the finished model replaces them, so their content can't tell one run from another
         return json_checksum([file_checksum(path) for path in weights.weights().paths])
 
@@ -120,7 +125,7 @@ class Run:
         """For the model card, which names what is on the Hub but gives away no local path."""
 
         def on_hub(name: str | None) -> str | None:
-            return name if name and not Path(name).expanduser().exists() else None
+            return name if name and not as_path(name).exists() else None
 
         base, dataset = on_hub(model_args.model_name_or_path), on_hub(data_args.dataset_name)
         start = {
@@ -128,7 +133,7 @@ class Run:
             "start": base or ("a local model" if self.inputs.weights else "none, from scratch"),
         }
         inherited = self.start.checkpoint.run.get("provenance", start) if self.start.checkpoint else start
-        shape = {"steps": self.total_steps, "batch size": self.order.batch_size, "block size": self.blocks.size}
+        shape = {"steps": self.plan.total_steps, "batch size": self.order.batch_size, "block size": self.blocks.size}
         return {
             **{key: inherited[key] for key in start},
             "dataset": dataset,
@@ -137,13 +142,14 @@ class Run:
         }
 
     def _check_steps(self) -> None:
-        if self.start.step > self.total_steps or (self.start.changed and self.start.step == self.total_steps):
+        if self.start.step > self.plan.total_steps or (self.start.changed and self.start.step == self.plan.total_steps):
             raise CheckpointError(
-                f"The checkpoint is at step {self.start.step}, and this run ends at step {self.total_steps}. "
+                f"The checkpoint is at step {self.start.step}, and this run ends at step {self.plan.total_steps}. "
                 "Raise --max_steps or --num_train_epochs."
             )
-        for folder in self.output.in_the_way(self.start.run_id, self.inputs.reads):
-            if self.start.step < step_of(folder) <= self.last_step and self.saves_at(step_of(folder)):
+        for step in sorted(self.plan.blocked_steps):
+            if self.start.step < step <= self.plan.last_step and self.plan.saves_at(step):
+                folder = self.output.checkpoint_path(step)
                 why = "reads" if any(holds(folder, path) for path in self.inputs.reads) else "didn't write"
                 raise CheckpointError(
                     f"This run would overwrite {folder}, which it {why}. Move it, or use another --output_dir."
@@ -157,53 +163,26 @@ class Run:
             *(f"{count:,}" for count in (len(self.blocks.ids), len(self.blocks))),
             self.blocks.size,
             self.order.batch_size,
-            *(f"{count:,}" for count in (self.order.steps_per_epoch, self.total_steps)),
+            *(f"{count:,}" for count in (self.order.steps_per_epoch, self.plan.total_steps)),
         )
-        if args.warmup_steps >= self.total_steps:
+        if args.warmup_steps >= self.plan.total_steps:
             logger.warning(
                 "The warm-up of %d steps outlasts the run's %d, so the learning rate will reach only %.3g, not %g. "
                 "Lower --warmup_steps.",
                 args.warmup_steps,
-                self.total_steps,
-                self.learning_rate_fn(self.total_steps - 1),
+                self.plan.total_steps,
+                self.plan.learning_rate_fn(self.plan.total_steps - 1),
                 args.learning_rate,
             )
 
-    def starting_state(self) -> TrainState:
-        model, checkpoint = self.inputs.model, self.start.checkpoint
-        tx = create_optimizer(self.args, self.learning_rate_fn)
-        # Apart from the key of the fresh weights, which is PRNGKey(seed) = [0, seed].
-        dropout_rng = parallel.replicate(np.array([1, self.args.seed], np.uint32))
-
-        def create(params: Any, dropout_rng: Any) -> TrainState:
-            return TrainState.create(decoder=model.decoder, params=params, tx=tx, dropout_rng=dropout_rng)
-
-        if checkpoint:
-            state = load_state(
-                checkpoint, jax.eval_shape(create, model.params, dropout_rng).replace(dropout_rng=dropout_rng)
-            )
-            return state.replace(dropout_rng=dropout_rng) if "--seed" in self.start.changed else state
-        params = self.inputs.starting_params(self.args.seed)
-        # The weights are put in afterwards, since passing them through would copy them.
-        state = parallel.create_replicated(lambda *both: create(*both).replace(params=None), params, dropout_rng)
-        return state.replace(params=params)
-
-    def data_loader(self) -> DataLoader:
-        return DataLoader(
-            self.blocks, self.order, self.args.gradient_accumulation_steps, self._rows_at_start, repeat=True
-        )
-
-    def logs_at(self, step: int) -> bool:
-        return step % self.args.logging_steps == 0 or step == self.total_steps
-
-    def saves_at(self, step: int) -> bool:
-        return step % self.args.save_steps == 0 or step == self.last_step
-
-    def evaluates_at(self, step: int) -> bool:
-        """Apart from the evaluation at the end."""
-        return (
-            self.args.do_eval and step % (self.args.eval_steps or self.total_steps) == 0 and 0 < step < self.total_steps
-        )
+    def open_stored(self, template: TrainState) -> dict[str, Any]:
+        """The fields of the starting state that come from files, not yet read."""
+        if self.start.checkpoint is None:
+            return {"params": self.inputs.stored_params()}
+        stored = open_state(self.start.checkpoint, template)
+        return {
+            name: value for name, value in stored.items() if name != "dropout_rng" or "--seed" not in self.start.changed
+        }
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -211,21 +190,21 @@ class Run:
         return {
             "id": self.start.run_id,
             "resumed_from": self.start.resumed_from,
-            "total_steps": self.total_steps,
+            "total_steps": self.plan.total_steps,
             "settings": self._settings,
             "tokenizer_recipe": self.inputs.tokenizer_recipe,
             "provenance": self._provenance,
             "arguments": self._arguments,
         }
 
-    def save(self, state: TrainState, rows_consumed: int, counters: dict[str, Any]) -> Path:
+    def save(self, state: TrainState, rows_consumed: int, counters: dict[str, Any], is_extra: bool) -> Path:
         checkpoint = save_checkpoint(
             self.output.make_room(int(state.step)),
             state,
             self.inputs.model,
             rows_consumed=rows_consumed,
             save_optimizer=self.args.save_optimizer,
-            run=self.notes | {"counters": counters},
+            run=self.notes | {"counters": counters, "is_extra": is_extra},
         )
         self.output.add(checkpoint, self.args.save_total_limit)
         return checkpoint.path

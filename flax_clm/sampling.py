@@ -62,6 +62,8 @@ def generate(
 
 
 def _encode(tokenizer: Any, prompt: Prompt, chat: bool) -> list[int]:
+    if isinstance(prompt, str) and prompt.encode(errors="replace").decode() != prompt:
+        raise ArgumentError("A prompt isn't valid UTF-8.")
     if isinstance(prompt, str) and not chat:
         start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         return tokenizer(prompt, verbose=False)["input_ids"] or [start] * (start is not None)
@@ -93,14 +95,15 @@ def generate_ids(
     temperature = float(top_k is not None or top_p is not None) if temperature is None else temperature
     sampler = _Sampler(temperature, min(top_k or config.vocab_size, config.vocab_size), 1 if top_p is None else top_p)
     rules = {
-        "--max_new_tokens must be at least 1": max_new_tokens >= 1,
+        "--max_new_tokens must be from 1 to 1,000,000": 1 <= max_new_tokens <= 10**6,
         "--temperature must be 0 or more": 0 <= temperature < math.inf,
         "--top_k must be 0 (for all tokens) or more": sampler.top_k >= 1,
         "--top_p must be above 0 and at most 1": 0 < sampler.top_p <= 1,
         "--seed must be at least 0 and below 2**32": 0 <= seed < 2**32,
         "--batch_size must be at least 1": batch_size >= 1,
-        f"A prompt needs at least one token, with ids below {config.vocab_size}": all(
-            len(prompt) and min(prompt) >= 0 and max(prompt) < config.vocab_size for prompt in prompts
+        f"Each prompt must be a list of at least one token, with ids below {config.vocab_size}": all(
+            np.ndim(prompt) == 1 and len(prompt) and min(prompt) >= 0 and max(prompt) < config.vocab_size
+            for prompt in prompts
         ),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
@@ -149,7 +152,7 @@ def _generate_batch(
         padding[row], limits[row] = start - len(prompt), start + budgets[row]
         tokens[row, padding[row] : start] = prompt
     keys = np.array([[first + row, seed] for row in range(rows)], np.uint32)
-    settings = _Sampler(*map(np.float32, sampler)) if sampler.temperature else None
+    settings = _Sampler(*(np.float32(max(value, 1e-20)) for value in sampler)) if sampler.temperature else None
     with explain_out_of_memory("Lower --batch_size or --max_new_tokens."):
         done = _run(model.decoder, model.params, tokens, padding, start, limits, _end_tokens(model), settings, keys)
         tokens, stops, is_finite = jax.device_get(done)

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from flax_clm import parallel
 from flax_clm.models.decoder import Decoder, Params, output_head
-from flax_clm.ops.loss import IGNORED, fused_loss
+from flax_clm.ops.loss import IGNORED, Head, fused_loss
 from flax_clm.optimizer import with_schedule_at
 from flax_clm.train_state import TrainState
 
@@ -26,9 +27,15 @@ def summed_loss(
 ) -> jax.Array:
     hidden = decoder.apply({"params": params}, input_ids, dropout_rng, method=Decoder.hidden_states)
     assert isinstance(hidden, jax.Array)
-    with jax.named_scope("loss"):
+
+    def loss_of_rows(hidden: jax.Array, targets: jax.Array, head: Head) -> jax.Array:
         flat = hidden.reshape(-1, hidden.shape[-1])
-        return fused_loss(flat, output_head(params), targets.reshape(-1), decoder.config.logit_softcap)
+        return fused_loss(flat, head, targets.reshape(-1), decoder.config.logit_softcap)[None]
+
+    with jax.named_scope("loss"):
+        return parallel.on_own_rows(
+            loss_of_rows, hidden, targets.reshape(input_ids.shape), whole=(output_head(params),)
+        ).sum()
 
 
 def _inputs_and_targets(batch: Batch) -> tuple[jax.Array, jax.Array]:
@@ -56,7 +63,7 @@ def train_step(state: TrainState, batch: Batch, axis_name: str | None = "batch")
         loss, pull_back = jax.vjp(
             lambda params: summed_loss(state.decoder, params, input_ids[index], targets[index], key), state.params
         )
-        return loss, pull_back(jnp.asarray(scale, jnp.float32))[0]
+        return loss, parallel.as_stored(pull_back(jnp.asarray(scale, jnp.float32))[0])
 
     if len(input_ids) == 1:
         totals = loss_and_grads(0)

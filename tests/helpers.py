@@ -3,6 +3,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 PREDECESSOR = ROOT / "tests" / "fixtures" / "predecessor"
 TOKENIZER = PREDECESSOR / "tokenizer"
 TINY_GPT2 = "n_layer=1,n_embd=16,n_head=2,n_positions=32"
+NO_DROPOUT = ("--config_overrides", f"{TINY_GPT2},attn_pdrop=0,resid_pdrop=0,embd_pdrop=0")
 
 _SHAPE = {"vocab_size": 97, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 64}
 _SHAPE |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -120,8 +122,15 @@ def run_script(*argv, devices=1, **environment):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
+def wait_until(is_so, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not is_so():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
 def records(folder, having="step"):
-    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    lines = (folder / "metrics.jsonl").read_text().split("\n")[:-1]
     return [record for record in map(json.loads, lines) if having in record]
 
 

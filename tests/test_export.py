@@ -21,6 +21,9 @@ def test_a_checkpoint_exports_as_the_finished_model(cli, flags, out, tmp_path):
     for name in names[:3]:
         assert (tmp_path / "a" / name).read_bytes() == (out / name).read_bytes()
     cli(out / "checkpoint-2", tmp_path / "a", command="export").refused("holds a model already")
+    cli(out / "checkpoint-2", out, "--overwrite_output_dir", command="export").refused("holds a training run")
+    cli(out, tmp_path / "with-card", command="export").ok()
+    assert (tmp_path / "with-card" / "README.md").read_bytes() == (out / "README.md").read_bytes()
     cli(out, out, "--overwrite_output_dir", command="export").refused("another folder")
 
     weights = out / "checkpoint-4" / "flax_model.msgpack"
@@ -96,3 +99,15 @@ def test_gpt_sw3_with_its_sentencepiece_tokenizer(cli, flags, out, tmp_path):
     before, after = (transformers.AutoTokenizer.from_pretrained(each) for each in (folder, out))
     assert type(after).__name__ == "GPTSw3Tokenizer"
     assert after(text)["input_ids"] == before(text)["input_ids"]
+
+
+def test_nothing_of_an_overwritten_model_is_loaded_with_the_new_one(cli, tmp_path):
+    save_pretrained(tiny_model("llama"), tmp_path)
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "<old>"}')
+    (tmp_path / "chat_template.jinja").write_text("old")
+    cli(
+        PREDECESSOR / "sharded", tmp_path, "--tokenizer_name", TOKENIZER, "--overwrite_output_dir", command="export"
+    ).ok()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (tokenizer.eos_token, tokenizer.chat_template, len(tokenizer)) == ("<|endoftext|>", None, 512)
+    assert not (tmp_path / "flax_model.msgpack").exists()

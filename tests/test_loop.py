@@ -14,6 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 import flax_clm
 from flax_clm.flags import parse_training_flags
 from tests.helpers import (
+    NO_DROPOUT,
     ROOT,
     TINY_GPT2,
     assert_same_run,
@@ -23,8 +24,6 @@ from tests.helpers import (
     sample_text,
     untimed_records,
 )
-
-NO_DROPOUT = ("--config_overrides", f"{TINY_GPT2},attn_pdrop=0,resid_pdrop=0,embd_pdrop=0")
 
 
 @pytest.mark.parametrize("devices", [1, 4])

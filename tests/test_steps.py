@@ -124,7 +124,12 @@ def test_the_whole_step_lowers_for_tpu_with_splash_attention(variant, options, r
     model = tiny_model(variant, jnp.bfloat16, max_position_embeddings=1024, intermediate_size=512, **options)
     state = state_of(model, adamw(), hardware=Hardware("tpu"), gradient_checkpointing=recompute)
     batch = {"input_ids": random_ids(jax.device_count(), 2, 2, 1024)}
-    text = jax.jit(parallel.data_parallel(train_step)).trace(state, batch).lower(lowering_platforms=("tpu",)).as_text()
+    text = (
+        jax.jit(parallel.Parallelism().compile(train_step))
+        .trace(state, batch)
+        .lower(lowering_platforms=("tpu",))
+        .as_text()
+    )
     assert "tpu_custom_call" in text
     for kernel in ("splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
         assert kernel in text
@@ -145,7 +150,7 @@ def test_evaluation_does_not_depend_on_the_batch_size():
     losses = [optax.softmax_cross_entropy_with_integer_labels(model(row)[:, :-1], row[:, 1:]) for row in rows]
     wanted = np.concatenate(losses, axis=1).mean()
     for batch_size in (1, 4, 16):
-        results = evaluate_blocks(model.decoder, model.params, Blocks(ids, 16), batch_size)
+        results = evaluate_blocks(model.decoder, model.params, Blocks(ids, 16), batch_size, parallel.Parallelism())
         assert results == pytest.approx(
             {"eval_loss": wanted, "eval_perplexity": np.exp(wanted), "eval_tokens": 94}, 1e-5
         )

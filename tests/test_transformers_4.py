@@ -1,6 +1,7 @@
 """What we save, as transformers 4.57 reads it. That version is installed beside the environment's own."""
 
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -52,11 +53,15 @@ def test_logits_and_token_ids_agree(tmp_path):
     generic = transformers.PreTrainedTokenizerFast(tokenizer_file=str(TOKENIZER / "tokenizer.json"))
     generic.add_special_tokens({"additional_special_tokens": ["<extra>"]})
     tokenizers = [train_tokenizer(TextSource("text", str, lambda: iter([[TEXT]])), 280), generic]
+    backend = json.loads(generic.backend_tokenizer.to_str())["model"]
+    vocabulary = {"vocab": backend["vocab"], "merges": list(map(tuple, backend["merges"]))}
+    # Version 4 rebuilds what this class adds to a text from its settings.
+    tokenizers.append(transformers.GPTNeoXTokenizer(**vocabulary, add_bos_token=True, add_eos_token=True))
     cases = {name: (name, {}) for name in VARIANTS} | {f"flax-{name}": (name, more) for name, more in WITH_FLAX.items()}
     models = {}
     for index, (name, (variant, options)) in enumerate(cases.items()):
         model = tiny_model(variant, noise=0.2, vocab_size=520, **options)
-        models[name] = dataclasses.replace(model, tokenizer=as_reloaded(tokenizers[index % 2], model.config))
+        models[name] = dataclasses.replace(model, tokenizer=as_reloaded(tokenizers[index % 3], model.config))
         save_pretrained(models[name], tmp_path / "models" / name)
 
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "old"), "HF_HUB_OFFLINE": "1"}

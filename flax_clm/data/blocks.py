@@ -34,13 +34,17 @@ class Blocks:
     def __repr__(self) -> str:
         return f"Blocks({len(self):,} of {self.size} tokens)"
 
-    def batch(self, indices: np.ndarray, rows: int) -> dict[str, np.ndarray]:
-        """These blocks, padded to [rows, size]. Padding is marked in the labels, never by a token's value."""
-        labels = np.full((rows, self.size), IGNORED, np.int32)
+    def tokens_in(self, indices: np.ndarray) -> int:
+        return int(np.minimum(len(self.ids) - indices * self.size, self.size).sum())
+
+    def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        """These blocks; an index past the last gives padding, which the labels mark, never a token's value."""
+        labels = np.full((indices.size, self.size), IGNORED, np.int32)
         ids = np.asarray(self.ids)  # slicing a memmap object is several times slower
-        for row, start in enumerate((indices * self.size).tolist()):
+        for row, start in enumerate((indices.ravel() * self.size).tolist()):
             block = ids[start : start + self.size]
             labels[row, : len(block)] = block
+        labels = labels.reshape(*indices.shape, self.size)
         return {"input_ids": np.maximum(labels, 0), "labels": labels}
 
 
@@ -76,7 +80,7 @@ class BlockMaker:
             tokens = npy_tokens(source)
         elif self.tokenizer is None:
             raise ArgumentError(
-                "There is no tokenizer. Name one with --tokenizer_name, or train one with --tokenizer_vocab_size."
+                "There is no tokenizer. Name one with --tokenizer_name, or give a new model --tokenizer_vocab_size."
             )
         else:
             tokens = cached_tokens(source, self.tokenizer, self.data, self.cache_root)

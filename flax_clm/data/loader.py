@@ -14,10 +14,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from flax_clm import parallel
 from flax_clm.data.blocks import Blocks
 from flax_clm.errors import DataError
-from flax_clm.ops.loss import IGNORED
+from flax_clm.parallel import Parallelism
 
 _PREFETCH = 2
 
@@ -72,22 +71,31 @@ def _shuffled(blocks: int, seed: int, epoch: int) -> np.ndarray:
 
 
 class DataLoader:
-    """Iterates over batches of [devices, micro-batches, rows, tokens]. Close it to end its thread."""
+    """Iterates over this host's rows of each batch, as the layout's step takes them. Close it to end its thread."""
 
-    def __init__(self, blocks: Blocks, order: BatchOrder, micro_batches: int, rows_consumed: int, repeat: bool) -> None:
+    def __init__(
+        self,
+        blocks: Blocks,
+        order: BatchOrder,
+        micro_batches: int,
+        layout: Parallelism,
+        rows_consumed: int = 0,
+        repeat: bool = False,
+    ) -> None:
         self.rows_consumed = rows_consumed  # by the batches handed out, not by those prefetched
-        self.last_tokens = 0  # in the batch handed out last, padding aside
-        self._blocks, self._order, self._micro_batches = blocks, order, micro_batches
+        self.last_tokens = 0  # in the batch handed out last, on all hosts, padding aside
+        self._blocks, self._order, self._layout = blocks, order, layout
+        rows = math.ceil(order.batch_size / (micro_batches * jax.device_count()))
+        self._shape = (micro_batches, jax.process_count(), jax.local_device_count(), rows)
         self._planned = rows_consumed
         self._end = math.inf if repeat else (rows_consumed // len(blocks) + 1) * len(blocks)
         self._thread = ThreadPoolExecutor(1, "flax_clm-loader")
         self._queue: deque[tuple[Future, int]] = deque()
 
     def _load(self, indices: np.ndarray) -> tuple[dict[str, Any], int]:
-        batch = self._blocks.batch(indices, self._order.batch_size)
-        shape = (self._micro_batches, jax.device_count(), -1, self._blocks.size)
-        sharded = parallel.shard({name: array.reshape(shape).swapaxes(0, 1) for name, array in batch.items()})
-        return sharded, int(np.count_nonzero(batch["labels"] != IGNORED))
+        padded = np.pad(indices, (0, math.prod(self._shape) - len(indices)), constant_values=len(self._blocks))
+        batch = self._blocks.batch(padded.reshape(self._shape)[:, jax.process_index()])
+        return {name: self._layout.shard(array) for name, array in batch.items()}, self._blocks.tokens_in(indices)
 
     def __next__(self) -> dict[str, jax.Array]:
         while len(self._queue) <= _PREFETCH and self._planned < self._end:
@@ -125,4 +133,4 @@ def data_loader(
         blocks = Blocks(rows.reshape(-1), rows.shape[1])
     batch_size = per_device_batch_size * gradient_accumulation_steps * jax.device_count()
     order = BatchOrder(len(blocks), batch_size, seed, drop_last)
-    return DataLoader(blocks, order, gradient_accumulation_steps, rows_consumed, repeat)
+    return DataLoader(blocks, order, gradient_accumulation_steps, Parallelism(), rows_consumed, repeat)

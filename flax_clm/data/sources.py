@@ -11,6 +11,7 @@ from flax_clm.data import tables
 from flax_clm.data.delimited import delimited_texts
 from flax_clm.errors import DataError, one_line
 from flax_clm.formats.files import file_checksum, json_checksum
+from flax_clm.formats.paths import as_path, is_url, on_disk
 
 # A document comes in consecutive parts, so that none has to fit in memory. An empty one has no parts.
 Document = Iterable[str]
@@ -40,14 +41,14 @@ def open_sources(data: DataTrainingArguments, model: ModelArguments) -> tuple[So
 
 
 def _file_source(name: str, flag: str, data: DataTrainingArguments) -> Source:
-    path = Path(name).expanduser()
+    path = as_path(name)
     if not path.is_file():
         cause = "is a folder. Name a file, or pass it as --dataset_name" if path.is_dir() else "doesn't exist"
         raise DataError(f"{flag} {name} {cause}.")
     if path.stat().st_size == 0:
         raise DataError(f"{flag} {name} is empty.")
     if path.suffix.lower() == ".npy":
-        return path
+        return on_disk(path)
     if path.suffix.lower() not in _READABLE:
         raise DataError(f"Can't tell the format of {flag} {name}. Its name must end in {', '.join(_READABLE)} or .npy.")
     return _from_files(name, [path], data)
@@ -75,7 +76,7 @@ def _read_file(path: Path, data: DataTrainingArguments) -> Iterator[Document]:
 
 def _decoded(path: Path, read: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with on_disk(path).open(encoding="utf-8-sig", newline="") as file:
             yield from read(file)
     except UnicodeDecodeError as error:
         raise DataError(
@@ -96,6 +97,8 @@ def _dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[
     import datasets
 
     name = str(data.dataset_name)
+    if is_url(name):
+        raise DataError("--dataset_name takes a Hub name or a local folder. For a file in a bucket, use --train_file.")
     if Path(name).is_file():
         raise DataError(f"--dataset_name {name} is a file. Pass it as --train_file.")
     where = {"path": name, "name": data.dataset_config_name, "cache_dir": model.cache_dir, "token": model.token}

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import Any
 
 import xxhash
 
+from flax_clm.formats.paths import is_url, on_disk, upload
+
 DRAFT = ".flax_clm-draft"
 
 
 def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
+    with on_disk(path).open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
@@ -25,6 +28,8 @@ def json_checksum(value: Any) -> str:
 
 def make_durable(path: Path) -> None:
     """Wait until a file's bytes, or a folder's list of names, are on the disk."""
+    if is_url(path):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -38,8 +43,8 @@ def files_in(folder: Path) -> list[str]:
 
 @contextmanager
 def draft_folder(folder: Path) -> Iterator[Path]:
-    """A place inside `folder` to write files that must not be seen until all are whole."""
-    draft = folder / DRAFT
+    """A place on disk, inside `folder` if that is, to write files that must not be seen until all are whole."""
+    draft = Path(tempfile.mkdtemp(prefix=DRAFT)) if is_url(folder) else folder / DRAFT
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
@@ -48,18 +53,25 @@ def draft_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def move_in(draft: Path, names: list[str]) -> None:
-    """Make these files durable, and only then let them replace those beside the draft folder."""
+def move_in(draft: Path, folder: Path, names: list[str]) -> None:
+    """Make these files durable, and only then let them replace those in `folder`."""
+    if is_url(folder):
+        for name in names:
+            upload(draft / name, folder / name)
+        return
     for name in names:
         make_durable(draft / name)
     for name in names:
-        (draft.parent / name).parent.mkdir(exist_ok=True)
-        (draft / name).replace(draft.parent / name)
-    make_durable(draft.parent)
+        (folder / name).parent.mkdir(exist_ok=True)
+        (draft / name).replace(folder / name)
+    make_durable(folder)
 
 
 def write_text(path: Path, text: str) -> None:
     """Afterwards `path` holds either all of `text` or what it held before."""
+    if is_url(path):
+        path.write_text(text, encoding="utf-8")
+        return
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")
     make_durable(draft)

@@ -6,6 +6,7 @@ can't pull a file from under an upload.
 
 import logging
 import os
+import re
 import shlex
 import shutil
 import tempfile
@@ -17,15 +18,18 @@ from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import HubError, one_line
 from flax_clm.export import open_source
 from flax_clm.formats.files import read_json, write_json
-from flax_clm.hub.card import CARD, CURVE, users_card, write_card
+from flax_clm.formats.paths import is_url, on_disk
 from flax_clm.hub.repository import HubUnavailableError, Repository
 from flax_clm.output_dir import OutputDir
 from flax_clm.pretrained.config import CONFIG, RUN_ID
 from flax_clm.pretrained.location import Location
 from flax_clm.pretrained.model import PretrainedModel, save_pretrained
+from flax_clm.reporting.card import CARD, CURVE, copy_card, users_card, write_card
 from flax_clm.reporting.records import event_files, read_records
 
 logger = logging.getLogger(__name__)
+
+_LOCAL_PATH = re.compile(r"(~|\.{1,2})?/[\w.]|[A-Za-z]:\\")
 
 
 def _stage(
@@ -33,18 +37,27 @@ def _stage(
 ) -> None:
     """`home` is the folder with the run's records and logs, and perhaps the user's card."""
     save_pretrained(model, folder, dtype=dtype, with_msgpack=False)
-    if run:
-        write_json(folder / CONFIG, read_json(folder / CONFIG) | {RUN_ID: run["id"]})
+    for path in folder.glob("*config.json"):
+        # Other programs leave their own local paths in these.
+        kept = {
+            key: value
+            for key, value in read_json(path).items()
+            if not (isinstance(value, str) and _LOCAL_PATH.match(value))
+        }
+        write_json(path, kept | ({RUN_ID: run["id"]} if run and path.name == CONFIG else {}))
     write_card(folder, name.rpartition("/")[2], model, run, read_records(home, step) if home and run else [])
     if home and (card := users_card(home)):
-        shutil.copyfile(card, folder / CARD)
+        try:
+            (folder / CARD).write_text(card.read_text("utf-8"), "utf-8")
+        except UnicodeDecodeError:
+            raise HubError(f"{card} isn't UTF-8, which the Hub needs. Save it as UTF-8.") from None
         if CURVE not in card.read_text("utf-8", "replace"):
             (folder / CURVE).unlink(missing_ok=True)
     for path in event_files(home) if home else []:
         # Without the host's name, which stands between the time and our suffix.
         parts = path.name.split(".")
         (folder / "runs").mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / "runs" / ".".join(parts[:4] + parts[-2:]))
+        shutil.copyfile(on_disk(path), folder / "runs" / ".".join(parts[:4] + parts[-2:]))
 
 
 def push_to_hub(
@@ -67,16 +80,14 @@ def push_to_hub(
     if isinstance(source, PretrainedModel):
         model, checkpoint, home = source, None, None
     else:
-        location = Location(os.fspath(source), token)
+        location = Location(str(source), token)
         model, checkpoint = open_source(location, config_overrides, tokenizer_name, trust_remote_code)
-        checkpoint, home = _run_behind(location.local_path, checkpoint)
+        checkpoint, home = _run_behind(location.path, checkpoint)
     run, step = (checkpoint.run, checkpoint.step) if checkpoint else ({}, 0)
     with tempfile.TemporaryDirectory(prefix="flax_clm-push-") as folder:
         _stage(Path(folder), model, repo_id, run, step, home, dtype)
-        if home and not run and not checkpoint:  # its checkpoints are gone, so its card can't be made again
-            for name in (CARD, CURVE):
-                if (home / name).is_file():
-                    shutil.copyfile(home / name, Path(folder, name))
+        if home and not checkpoint and (home / CARD).is_file() and not users_card(home):
+            copy_card(home, Path(folder))  # without its checkpoints, a run's card can't be made again
         address = repository.commit(Path(folder), f"Step {step}" if step else "Upload the model")
     logger.info("Pushed to %s", address)
     return address
@@ -98,7 +109,9 @@ class BackgroundPusher:
 
     def __init__(self, repository: Repository, output_dir: Path) -> None:
         self._repository, self._output_dir = repository, output_dir
-        self._staging = output_dir / ".flax_clm-push"
+        self._staging = (
+            Path(tempfile.mkdtemp(prefix="flax_clm-push-")) if is_url(output_dir) else output_dir / ".flax_clm-push"
+        )
         self._lock = threading.Lock()
         self._waiting: tuple[Path, int] | None = None
         self._thread: threading.Thread | None = None
@@ -116,7 +129,7 @@ class BackgroundPusher:
             self._staging.mkdir(exist_ok=True)
             folder = Path(tempfile.mkdtemp(dir=self._staging))
             _stage(folder, model, self._repository.id, run, step, self._output_dir, "float32")
-        except OSError as error:
+        except (OSError, HubError) as error:
             self._wait()
             shutil.rmtree(self._staging, ignore_errors=True)
             self._failed(error)
@@ -163,7 +176,10 @@ class BackgroundPusher:
             revision = ["--hub_revision", self._repository.revision] if self._repository.revision else []
             words = ["flax-clm", "push", str(self._source), self._repository.id, *revision]
             command = shlex.join(words + ([] if self._repository.private else ["--no_hub_private_repo"]))
-            raise HubError(f"{one_line(self._error)} The model is safe in {self._source}.\nTo try again: {command}")
+            raise HubError(
+                f"{one_line(self._error)} The model is safe in {self._source}.\n"
+                f"With a login, HF_TOKEN or --hub_token, try again: {command}"
+            )
 
     def close(self) -> None:
         self._is_closed = True

@@ -15,8 +15,10 @@ from huggingface_hub.utils import validate_repo_id
 
 from flax_clm.errors import HubError, one_line
 from flax_clm.formats.weights import is_weights_file
-from flax_clm.hub.card import CARD, CURVE, is_generated, users_card
 from flax_clm.pretrained.config import CONFIG, RUN_ID
+from flax_clm.pretrained.location import checked_token
+from flax_clm.pretrained.tokenizer import is_tokenizer_file
+from flax_clm.reporting.card import CARD, CURVE, is_generated, users_card
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class Repository:
             ) from None
         self.id, self.revision, self.private = repo_id, revision, private
         self.only_for_run: str | None = None  # if set, weights that this run didn't push are never replaced
-        self._token = (token or "").strip() or huggingface_hub.get_token()
+        self._token = checked_token(token) or huggingface_hub.get_token()
         if not self._token:
             raise HubError(
                 "Pushing needs a token with write access. Run `hf auth login`, set HF_TOKEN or pass --hub_token."
@@ -83,8 +85,12 @@ class Repository:
             if CARD in there and not users_card(folder) and not is_generated(self._read(CARD)):
                 names -= {CARD, CURVE}
             operations: list = [CommitOperationAdd(name, folder / name) for name in sorted(names)]
-            # Older weights in another format or sharding would be loaded in place of these. The history keeps them.
-            operations += [CommitOperationDelete(name) for name in there if is_weights_file(name) and name not in names]
+
+            # Older weights or tokenizer files would be loaded in place of these, or on top. The history keeps them.
+            def is_replaced(name: str) -> bool:
+                return is_weights_file(name) or (is_tokenizer_file(name) and any(map(is_tokenizer_file, names)))
+
+            operations += [CommitOperationDelete(name) for name in there if is_replaced(name) and name not in names]
             self._api.create_commit(self.id, operations, commit_message=message, revision=self.revision)
         return f"{self._api.endpoint}/{self.id}" + (f"/tree/{self.revision}" if self.revision else "")
 

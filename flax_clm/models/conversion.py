@@ -7,16 +7,13 @@ them, such as Adam's moments.
 import functools
 import re
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from numpy.typing import DTypeLike
 
-from flax_clm import parallel
 from flax_clm.errors import ModelError
 from flax_clm.formats.arrays import LazyArray, contiguous
 from flax_clm.formats.weights import Style
@@ -24,7 +21,6 @@ from flax_clm.models.config import DecoderConfig
 from flax_clm.models.decoder import Params, param_shapes
 from flax_clm.models.families import family_of
 
-_READERS = 3
 # Constants that some PyTorch files carry beside the weights.
 _BUFFER = re.compile(r"\.(attn|attention)\.(bias|masked_bias)$|\.inv_freq$|\.embed_positions(\.weights)?$")
 
@@ -151,17 +147,6 @@ def from_tensors(tensors: Mapping[str, LazyArray], config: DecoderConfig, style:
     read = functools.lru_cache(maxsize=1)(lambda name: found[name].make())
     parts = (tensor.split(functools.partial(read, name)) for name, tensor in table.items())
     return unflatten_dict({path: leaf for each in parts for path, leaf in each.items()})
-
-
-def to_devices(params: Params, dtype: DTypeLike = np.float32) -> Params:
-    """Read lazy leaves, of which the host holds only one for each thread."""
-
-    def place(lazy: LazyArray) -> jax.Array:
-        return jax.block_until_ready(parallel.replicate(contiguous(lazy.make(), dtype)))
-
-    leaves = flatten_dict(params)
-    with ThreadPoolExecutor(_READERS) as threads:
-        return unflatten_dict(dict(zip(leaves, threads.map(place, leaves.values()), strict=True)))
 
 
 def grow_vocabulary(params: Params, size: int) -> Params:

@@ -7,6 +7,7 @@ Shapes: B batch, T tokens, D width, F a layer's output width, V vocabulary.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ from flax_clm.ops.attention import Kernel, attend, attention, choose_kernel
 from flax_clm.ops.dropout import dropout
 from flax_clm.ops.loss import Head, head_logits
 from flax_clm.ops.matmul import einsum
-from flax_clm.parallel import Hardware, local_hardware
+from flax_clm.parallel import Hardware, by_rows, local_hardware, on_own_rows, with_whole_weight
 
 Params = dict[str, Any]
 
@@ -44,7 +45,8 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.features))
-        y = einsum("BTD,DF->BTF", x, kernel.astype(x.dtype), self.out_dtype)
+        product = functools.partial(einsum, "BTD,DF->BTF", out_dtype=self.out_dtype)
+        y = with_whole_weight(product, x, kernel.astype(x.dtype))
         return y + self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype) if self.use_bias else y
 
 
@@ -122,7 +124,8 @@ class Layer(nn.Module):
             k -= self.variables["params"]["k"]["bias"].reshape(k.shape[2:])
         q, k = q.astype(v.dtype), k.astype(v.dtype)
         if cursor is None:
-            mixed = attention(q, k, v, self.layer.attention, self.kernel, key)
+            mix = functools.partial(attention, spec=self.layer.attention, kernel=self.kernel)
+            mixed = mix(q, k, v, key=key) if self.kernel == "plain" else on_own_rows(mix, q, k, v)
         else:
             slots, queries = jnp.arange(cursor.capacity), cursor.slot + jnp.arange(rows[1])[:, None]
             distance = jnp.where(slots >= cursor.padding[:, None, None], queries - slots, -1)
@@ -186,7 +189,9 @@ class Decoder(nn.Module):
         x = dropout(x, config.embedding_dropout, None if dropout_rng is None else keys[depth][0])
         layer_class = nn.remat(Layer) if self.gradient_checkpointing else Layer
         for index, layer in enumerate(config.layers):
-            x = layer_class(config, layer, self.dtype, kernel, name=f"layer_{index}")(x, positions, keys[index], cursor)
+            x = layer_class(config, layer, self.dtype, kernel, name=f"layer_{index}")(
+                by_rows(x), positions, keys[index], cursor
+            )
         x = (Norm(config, name="final_norm")(x) if config.final_norm else x).astype(self.dtype)
         if config.embedding_width:
             x = Dense(config.embedding_width, False, config.init_std, name="project_out")(x)
@@ -203,7 +208,8 @@ class Decoder(nn.Module):
             return table if config.padding_id is None else table.at[config.padding_id].set(0)
 
         width = config.embedding_width or config.width
-        x = nn.Embed(config.vocab_size, width, embedding_init=init_table, name="tokens")(input_ids)
+        table = nn.Embed(config.vocab_size, width, embedding_init=init_table, name="tokens").embedding
+        x = with_whole_weight(lambda ids, table: jnp.take(table, ids, axis=0), input_ids, table)
         if config.padding_id is not None:
             x = jnp.where(input_ids[..., None] == config.padding_id, jax.lax.stop_gradient(x), x)
         x *= config.embedding_scale

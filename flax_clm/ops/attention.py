@@ -32,7 +32,12 @@ class AttentionSpec:
 
 
 def choose_kernel(
-    spec: AttentionSpec, dtype: DTypeLike, head_dim: int, platform: str, cuda_capability: float | None = None
+    spec: AttentionSpec,
+    dtype: DTypeLike,
+    head_dim: int,
+    platform: str,
+    cuda_capability: float | None = None,
+    deterministic: bool = False,
 ) -> tuple[Kernel, str]:
     """The quickest kernel that computes exactly `spec` on this platform, and the reason for the log."""
     if platform != "tpu" and cuda_capability is None:
@@ -46,6 +51,8 @@ def choose_kernel(
         if dtype == jnp.float16:
             return "plain", "splash attention has no float16"
         return "splash", "it supports this model on a TPU"
+    if deterministic:
+        return "plain", "cuDNN attention isn't deterministic"
     if cuda_capability < 8:
         return "plain", "cuDNN attention needs an Ampere GPU or newer"
     if dtype == jnp.float32:

@@ -19,7 +19,10 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
     """Zero a share `rate` of `x` and scale up the rest. `key` is a raw key of two words, or None to do nothing."""
     if key is None or rate == 0:
         return x
-    index = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
+    # Axis by axis, which XLA can partition. Past 2**32 elements the index wraps round.
+    index = jnp.uint32(0)
+    for axis, size in enumerate(x.shape):
+        index = index * size + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
     # An odd stride from the key, so that two keys never give shifted copies of one mask.
     bits = _mix(index * (key[0] | 1) + key[1])
     return jnp.where(bits >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)

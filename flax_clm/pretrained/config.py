@@ -3,7 +3,6 @@
 import difflib
 import itertools
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -21,13 +20,19 @@ Options = dict[str, Any]
 
 
 def read_options(location: Location) -> Options:
-    path = location.local_path if location.local_path and location.local_path.is_file() else location.file(CONFIG)
-    if path is None and location.local_path is None:
+    path = location.path if location.path and location.path.is_file() else location.file(CONFIG)
+    if path and path.suffix != ".json":
+        raise ModelError(f"{path} is a file. Name the model's folder.")
+    if path is None and location.path is None:
         raise ModelError(
             f"{location} is no local folder, and the Hub is offline or has no {CONFIG} for it. Check the name."
         )
     if path is None:
-        saved = sorted(location.local_path.glob(f"*/{CONFIG}"), key=os.path.getmtime) if location.local_path else []
+        saved = (
+            sorted(location.path.glob(f"*/{CONFIG}"), key=lambda each: (len(str(each)), str(each)))
+            if location.path
+            else []
+        )
         raise ModelError(f"{location} has no {CONFIG}." + (f" Did you mean {saved[-1].parent}?" if saved else ""))
     try:
         return dict(read_json(path))

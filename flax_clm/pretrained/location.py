@@ -1,13 +1,22 @@
 """A folder or a Hub repository, and the files in it."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flax_clm.errors import ModelError, one_line
+from flax_clm.errors import ArgumentError, ModelError, one_line
+from flax_clm.formats.paths import as_path, is_url, on_disk
 from flax_clm.formats.weights import FORMATS, INDEX, MSGPACK, WeightFiles, shard_names
 
 STATE = "training_state.json"  # what makes a folder a checkpoint
+
+
+def checked_token(token: str | None) -> str | None:
+    """A token that can't go in a header would be quoted by the HTTP library's error."""
+    if token and not re.fullmatch(r"[!-~]*", token.strip()):
+        raise ArgumentError("The token holds a space, a line break or another stray character. Copy it again.")
+    return token and token.strip()
 
 
 @dataclass(frozen=True)
@@ -18,26 +27,27 @@ class Location:
     revision: str | None = None
 
     def __post_init__(self) -> None:
-        if self.revision and self.local_path:
+        if self.revision and self.path:
             raise ModelError(f"--model_revision is for Hub repositories, but {self.name} is a local folder. Drop it.")
 
     def __str__(self) -> str:
         return self.name
 
     @property
-    def local_path(self) -> Path | None:
-        path = Path(self.name).expanduser()
+    def path(self) -> Path | None:
+        """Where it is, on disk or in a bucket; None if it is on the Hub or nowhere."""
+        path = as_path(self.name)
         return path if path.exists() else None
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        return {"token": self.token, "cache_dir": self.cache_dir, "revision": self.revision}
+        return {"token": checked_token(self.token), "cache_dir": self.cache_dir, "revision": self.revision}
 
     def file(self, name: str) -> Path | None:
         """The file on this disk, downloaded if need be, or None if there is no such file."""
-        if folder := self.local_path:
-            return folder / name if (folder / name).is_file() else None
-        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
+        if folder := self.path:
+            return on_disk(folder / name) if (folder / name).is_file() else None
+        if self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1 or is_url(self.name):
             raise ModelError(f"The folder {self.name} doesn't exist.")
         from transformers.utils import cached_file
 
@@ -52,7 +62,7 @@ class Location:
 
     def weights(self) -> WeightFiles:
         # A checkpoint's weights are its msgpack. Any others beside them came with the model that it started from.
-        is_checkpoint = self.local_path and self.file(STATE) and (self.file(MSGPACK) or self.file(MSGPACK + INDEX))
+        is_checkpoint = self.path and self.file(STATE) and (self.file(MSGPACK) or self.file(MSGPACK + INDEX))
         for format in [MSGPACK] if is_checkpoint else FORMATS:
             if single := self.file(format):
                 return WeightFiles(format, (single,))

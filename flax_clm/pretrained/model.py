@@ -11,8 +11,10 @@ import jax
 import numpy as np
 
 from flax_clm import parallel
+from flax_clm.arguments import DTYPES
 from flax_clm.errors import ArgumentError, CheckpointError, ModelError, one_line
 from flax_clm.formats.files import draft_folder, files_in, move_in, read_json, write_json
+from flax_clm.formats.paths import as_path
 from flax_clm.formats.weights import (
     MAX_SHARD_BYTES,
     MSGPACK,
@@ -21,13 +23,13 @@ from flax_clm.formats.weights import (
     write_msgpack,
     write_safetensors,
 )
-from flax_clm.models.conversion import from_tensors, has_own_head, to_devices, to_tensors
+from flax_clm.models.conversion import from_tensors, has_own_head, to_tensors
 from flax_clm.models.decoder import Decoder, Params
 from flax_clm.models.families import Config, decoder_config
 from flax_clm.pretrained import old_flax
 from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options, write_config
 from flax_clm.pretrained.location import STATE, Location
-from flax_clm.pretrained.tokenizer import tokenizer_for, write_tokenizer
+from flax_clm.pretrained.tokenizer import set_aside_leftovers, tokenizer_for, write_tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -73,11 +75,13 @@ def load_pretrained(
     trust_remote_code: bool = False,
 ) -> PretrainedModel:
     """The model in a Hub repository, a folder or a checkpoint. Its weights are float32; it computes in `dtype`."""
-    location = Location(os.fspath(name_or_path), token, cache_dir, revision)
+    location = Location(str(name_or_path), token, cache_dir, revision)
     model = open_pretrained(location, config_overrides)
     tokenizer = tokenizer_for(model.config, location, tokenizer_name, trust_remote_code)
     decoder = Decoder(model.decoder.config, parallel.resolve_dtype(dtype))
-    return dataclasses.replace(model, decoder=decoder, params=to_devices(model.params), tokenizer=tokenizer)
+    return dataclasses.replace(
+        model, decoder=decoder, params=parallel.Parallelism().place(model.params), tokenizer=tokenizer
+    )
 
 
 def open_pretrained(location: Location, config_overrides: str | None) -> PretrainedModel:
@@ -117,7 +121,9 @@ def save_pretrained(
     with_msgpack: bool = True,
 ) -> list[str]:
     """Write the weights as safetensors and Flax msgpack, with the config and tokenizer. Returns the files' names."""
-    folder, config = Path(directory).expanduser(), model.decoder.config
+    folder, config = as_path(directory), model.decoder.config
+    if dtype not in DTYPES[1:]:
+        raise ArgumentError(f"dtype must be one of {', '.join(DTYPES[1:])}, not {dtype!r}.")
     refuse_checkpoint(folder)
     with draft_folder(folder) as draft:
         write_safetensors(draft, to_tensors(model.params, config, "torch", dtype), max_shard_bytes)
@@ -125,18 +131,20 @@ def save_pretrained(
             write_msgpack(draft, to_tensors(model.params, config, "flax", dtype))
         write_description(draft, model, dtype)
         written = files_in(draft)
-        move_in(draft, written)
+        move_in(draft, folder, written)
     # Older weights, sharded another way, would be loaded in place of these.
-    for path in list(folder.iterdir()):
+    for path in list(folder.glob("*")):
         if is_weights_file(path.name, (SAFETENSORS, MSGPACK)[: 1 + with_msgpack]) and path.name not in written:
             path.unlink()
+    set_aside_leftovers(folder, written, model.tokenizer)
     return written
 
 
 def refuse_checkpoint(folder: Path) -> None:
     """A checkpoint is never written into: ours would fail its checksums, and the predecessor's may be the only copy."""
-    if (folder / STATE).exists() and any(is_weights_file(path.name) for path in folder.iterdir()):
-        raise CheckpointError(f"{folder} is a checkpoint, and nothing is ever written into one. Use another folder.")
+    for each in (folder, *folder.absolute().parents):
+        if (each / STATE).exists() and any(is_weights_file(path.name) for path in each.glob("*")):
+            raise CheckpointError(f"{each} is a checkpoint, and nothing is ever written into one. Use another folder.")
 
 
 def write_description(folder: Path, model: PretrainedModel, dtype: str = "float32") -> None:

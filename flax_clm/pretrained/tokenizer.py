@@ -4,21 +4,30 @@ import dataclasses
 import logging
 import shutil
 import tempfile
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from flax_clm.errors import ModelError, one_line
 from flax_clm.formats.files import read_json, write_json
+from flax_clm.formats.paths import download_place, is_url, on_disk, rename_small
 from flax_clm.models.families import Config
-from flax_clm.pretrained.config import write_config
+from flax_clm.pretrained.config import CONFIG, write_config
 from flax_clm.pretrained.location import Location
 
 logger = logging.getLogger(__name__)
 
 _PROBE = "It's 12345, said the Kings.\n\n    caf\u00e9 (or not)"
-_LOADING_OPTIONS = ("token", "cache_dir", "revision", "is_local", "local_files_only")
+_LOADING_OPTIONS = ("token", "cache_dir", "revision", "is_local", "local_files_only", "from_slow")
 _SETTINGS = "tokenizer_config.json"
-_COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.*", "*_chat_templates/*")
+_OVERRIDING = (
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+_COMPANIONS = ("merges.txt", *_OVERRIDING)
 _VOCABULARIES = (
     "tokenizer.json",
     "vocab.json",
@@ -35,7 +44,12 @@ def load_tokenizer(location: Location, trust_remote_code: bool = False) -> Any |
         return None
     from transformers import AutoTokenizer
 
-    name = str(location.local_path or location)
+    name = str(location.path or location)
+    if location.path and is_url(name):
+        for pattern in (*_VOCABULARIES, _SETTINGS, *_COMPANIONS, CONFIG):
+            for path in location.path.glob(pattern):
+                on_disk(path)
+        name = str(download_place(location.path))
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **location.hub_options)
     except Exception as error:  # the Rust library raises plain Exception
@@ -79,9 +93,9 @@ class TokenizerFiles:
     def save_pretrained(self, target: Path) -> None:
         for pattern in (*_VOCABULARIES, _SETTINGS, *_COMPANIONS):
             for path in self.folder.glob(pattern):
-                copy = target / path.relative_to(self.folder)
+                copy = target / Path(pattern).with_name(path.name)
                 copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+                shutil.copyfile(on_disk(path), copy)
 
 
 def check_vocabulary(tokenizer: Any, config: Config, remedy: str) -> None:
@@ -89,6 +103,21 @@ def check_vocabulary(tokenizer: Any, config: Config, remedy: str) -> None:
         raise ModelError(
             f"The tokenizer has {size} tokens, more than the model's vocab_size of {config.vocab_size}. {remedy}"
         )
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in (*_VOCABULARIES, _SETTINGS, *_COMPANIONS))
+
+
+def set_aside_leftovers(folder: Path, written: list[str], tokenizer: Any) -> None:
+    """Another tokenizer's special tokens or chat template would be loaded on top of the one just written."""
+    origin = Path(getattr(tokenizer, "name_or_path", "") or "/").resolve()
+    if tokenizer is None or origin == (download_place(folder) if is_url(folder) else folder).resolve():
+        return
+    for path in [path for pattern in _OVERRIDING for path in folder.glob(pattern)]:
+        if not any(str(path).endswith(f"/{name}") for name in written):
+            rename_small(path, path.with_name(f"{path.name}.old"))
+            logger.warning("%s belongs to another tokenizer, and is now %s.old", path, path.name)
 
 
 def vocabulary_size(tokenizer: Any) -> int:
@@ -104,6 +133,12 @@ def write_tokenizer(folder: Path, tokenizer: Any) -> None:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if not isinstance(tokenizer, TokenizerFiles) and tokenizer.is_fast:
+        # Version 5 leaves these to tokenizer.json, but some classes of version 4 would then apply their own defaults.
+        ids = tokenizer("a")["input_ids"]
+        settings["add_bos_token"] = len(ids) > 1 and ids[0] == tokenizer.bos_token_id
+        settings["add_eos_token"] = len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
+        settings |= {"legacy": tokenizer.legacy} if hasattr(tokenizer, "legacy") else {}
     # Where it was loaded from, and how, is nobody else's business.
     private = {name for name in settings if name.endswith(("_file", "_path")) or name in _LOADING_OPTIONS}
     write_json(folder / _SETTINGS, {name: value for name, value in settings.items() if name not in private})

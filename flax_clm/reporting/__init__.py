@@ -1,1 +1,1 @@
-"""What a run tells its user: the progress bar, metrics.jsonl and TensorBoard."""
+"""What a run tells its user: the progress bar, metrics.jsonl, TensorBoard and the model card."""

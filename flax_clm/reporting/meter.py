@@ -1,4 +1,4 @@
-"""Follows the steps that the devices have finished, without holding up those that they haven't."""
+"""Follows the steps that the devices have finished, a little behind those that the host has dispatched."""
 
 import math
 import time
@@ -13,6 +13,9 @@ import jax
 from flax_clm.errors import TrainingError
 from flax_clm.reporting.progress import ProgressBar
 
+# The devices always have this many steps queued, so they never wait for the host. More would delay the answer to an
+# interrupt. It is fixed so that all hosts learn of a step's loss and requests at the same point.
+_STEPS_AHEAD = 2
 _SMALLEST_LOSS_SCALE = 2.0**-8
 
 
@@ -42,6 +45,7 @@ class Meter:
     def __init__(self, step: int, total_steps: int, saved: dict[str, Any] | None) -> None:
         self.run = Counters(**saved["run"]) if saved else Counters()
         self.period = Counters(**saved["period"]) if saved else Counters()  # since the last record
+        self.requests = 0  # the most urgent that any host has sent along with a step
         self._step = step
         self._pending: deque[tuple[dict[str, Any], int]] = deque()
         self._latest: dict[str, float] = {}
@@ -52,11 +56,11 @@ class Meter:
         return {"run": dict(vars(self.run)), "period": dict(vars(self.period))}
 
     def add(self, metrics: dict[str, jax.Array], tokens: int) -> None:
-        """Note a step that has been dispatched, and take in any that have finished by now."""
+        """Note a step that has been dispatched, and take in an earlier one."""
         for value in metrics.values():
             value.copy_to_host_async()
         self._pending.append((metrics, tokens))
-        while self._pending and self._pending[0][0]["loss"].is_ready():
+        if len(self._pending) > _STEPS_AHEAD:
             self._take_in()
 
     def wait(self) -> None:
@@ -74,6 +78,7 @@ class Meter:
         metrics, tokens = self._pending.popleft()
         self._latest = latest = {name: value.item() for name, value in metrics.items()}
         self._step += 1
+        self.requests = max(self.requests, int(latest["request"]))
         self._check_finite()
         now = time.perf_counter()
         step = Counters(latest["loss"] * latest["targets"], int(latest["targets"]), tokens, now - self._clock)

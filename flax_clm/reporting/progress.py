@@ -7,13 +7,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from flax_clm import hosts
+
 logger = logging.getLogger(__name__)
 
 
 class ProgressBar:
     def __init__(self, step: int, total_steps: int) -> None:
         self._step, self._total_steps = step, total_steps
-        self._is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._is_live = hosts.is_leader() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
         self._bar: Any = None
 
     def advance(self, status: str) -> None:

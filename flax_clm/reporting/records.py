@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import uuid
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import make_durable, write_text
+from flax_clm.formats.paths import is_url, upload
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +45,17 @@ def read_records(folder: Path, last_step: int) -> list[Record]:
 class Records:
     def __init__(self, folder: Path) -> None:
         self.history: list[Record] = []
-        self._folder = folder
+        self._home = folder
+        # An object in a bucket can't be appended to, so the files grow on disk and are uploaded at each flush.
+        self._scratch = tempfile.TemporaryDirectory(prefix="flax_clm-records-") if is_url(folder) else None
+        self._folder = Path(self._scratch.name) if self._scratch else folder
         self._tensorboard: Any = None
 
     def open(self, resumed_at: int | None) -> None:
         """Start writing. After a resume, records beyond that step are dropped, since their steps run again."""
         from tensorboardX import SummaryWriter
 
-        self.history = [] if resumed_at is None else read_records(self._folder, resumed_at)
+        self.history = [] if resumed_at is None else read_records(self._home, resumed_at)
         self._rewrite()
         # The name holds the time only to the second.
         suffix = f".{uuid.uuid4().hex[:8]}{_EVENTS_SUFFIX}"
@@ -86,10 +91,18 @@ class Records:
         """Called before a checkpoint is saved, so that no record that it stands for can be lost."""
         make_durable(self._folder / METRICS)
         self._tensorboard.flush()
+        self._upload()
+
+    def _upload(self) -> None:
+        for path in self._folder.iterdir() if self._scratch else []:
+            upload(path, self._home / path.name)
 
     def close(self) -> None:
         if self._tensorboard:
             self._tensorboard.close()
+            self._upload()
+        if self._scratch:
+            self._scratch.cleanup()
 
 
 def summary(record: Record) -> str:

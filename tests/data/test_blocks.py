@@ -27,7 +27,7 @@ def test_no_token_is_dropped_and_the_end_token_is_a_target(make, text_file, toke
     blocks, _ = make(text_file)
     assert blocks.size == 16
     assert len(wanted) % 16 > 1
-    labels = blocks.batch(np.arange(len(blocks)), len(blocks) + 1)["labels"]
+    labels = blocks.batch(np.arange(len(blocks) + 1))["labels"]
     assert labels[labels != IGNORED].tolist() == wanted
     assert make(text_file, append_eos=False)[0].ids.tolist() == wanted[:-1]
     assert make(text_file, drop_last=True)[0].ids.tolist() == wanted[: len(wanted) // 16 * 16]
@@ -51,7 +51,7 @@ def test_npy_is_a_stream_or_rows(make, tmp_path):
     assert len(make(tmp_path / "ids.npy", block_size=12)[0]) == 4
     np.save(tmp_path / "ids.npy", np.asfortranarray(np.arange(40).reshape(8, 5)))
     blocks, _ = make(tmp_path / "ids.npy")
-    assert blocks.batch(np.array([7, 0]), 2)["input_ids"].tolist() == [[35, 36, 37, 38, 39], [0, 1, 2, 3, 4]]
+    assert blocks.batch(np.array([7, 0]))["input_ids"].tolist() == [[35, 36, 37, 38, 39], [0, 1, 2, 3, 4]]
     with pytest.raises(DataError, match="block of 5 tokens"):
         make(tmp_path / "ids.npy", block_size=4)
 

@@ -47,6 +47,7 @@ def test_credentials_are_checked_before_the_first_step(cli, flags, hub, out):
     assert "hf_wrong" not in cli(*flags, *PUSH, "--hub_token", "hf_wrong").refused("401").log
     cli(*flags, *PUSH, "--hub_token", READ_TOKEN).refused("403")
     cli(*flags, *PUSH, "--hub_token", READ_TOKEN, "--hub_model_id", "user/theirs").refused("403")
+    assert "hf_a" not in cli(*flags, *PUSH, "--hub_token", "hf_a\nb").refused("line break").log
     cli(*flags, *PUSH, "--hub_model_id", "no such/name!").refused("--hub_model_id")
     assert not out.exists()
 
@@ -67,7 +68,7 @@ def test_a_failed_upload_never_ends_training_and_gives_the_command_to_try_again(
     assert WRITE_TOKEN not in log
 
     hub.failures.clear()
-    _, command, *words = shlex.split(log.partition("To try again: ")[2])
+    _, command, *words = shlex.split(log.partition("try again: ")[2])
     cli(*words, "--hub_token", WRITE_TOKEN, command=command).ok()
     assert hub.branches["team/model", "try-1"]["model.safetensors"] == (out / "model.safetensors").read_bytes()
     assert b"learning_rate" in hub.branches["team/model", "try-1"]["README.md"]
@@ -101,16 +102,26 @@ def test_a_card_that_the_user_wrote_stays_here_and_on_the_hub(cli, flags, hub, o
 def test_pushing_a_checkpoint_a_predecessors_or_a_model_in_memory(cli, flags, hub, out, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
     cli(*flags).ok()
-    hub.add("user/a", {"model-00001-of-00002.safetensors": b"old", "model.safetensors.index.json": b"{}", "x.txt": b""})
+    hub.add(
+        "user/a",
+        {
+            "model-00001-of-00002.safetensors": b"old",
+            "model.safetensors.index.json": b"{}",
+            "x.txt": b"",
+            "added_tokens.json": b"{}",
+        },
+    )
     cli(out / "checkpoint-2", "user/a", command="push").ok()
     assert b"| step | 2 |" in hub.branches["user/a", "main"]["README.md"]
     assert {name for name in hub.branches["user/a", "main"] if "model" in name} == {"model.safetensors"}
+    assert "added_tokens.json" not in hub.branches["user/a", "main"]
     assert "x.txt" in hub.branches["user/a", "main"]
 
     cli(PREDECESSOR / "clippy" / "chain" / "ckpt-4", "b", "--tokenizer_name", TOKENIZER, command="push").ok()
     assert hub.branches["user/b", "main"].keys() == MODEL_FILES | {"README.md"}
-    model, ids = tiny_model("qwen3"), random_ids(1, 8)
+    model, ids = tiny_model("qwen3", tokenizer_name="/home/me/private"), random_ids(1, 8)
     assert flax_clm.push_to_hub(model, "c") == f"{hub.url}/user/c"
+    assert b"/home/me" not in hub.branches["user/c", "main"]["config.json"]
     np.testing.assert_array_equal(flax_clm.load_pretrained("user/c", dtype="float32")(ids), model(ids))
 
 

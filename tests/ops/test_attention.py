@@ -69,6 +69,7 @@ def test_cudnn_matches_plain(spec):
         ({}, "float16", 256, ("gpu", 9.0), "cudnn", "GPU"),
         ({}, "bfloat16", 256, ("gpu", 8.0), "plain", "size 256"),
         ({}, "bfloat16", 20, ("gpu", 9.0), "plain", "size 20"),
+        ({}, "bfloat16", 64, ("gpu", 9.0, True), "plain", "deterministic"),
         ({}, "float32", 64, ("gpu", 9.0), "plain", "float32"),
         ({}, "float16", 64, ("gpu", 7.5), "plain", "Ampere"),
         ({"dropout": 0.1}, "bfloat16", 64, ("gpu", 9.0), "plain", "dropout"),

@@ -32,6 +32,16 @@ def users_card(folder: Path) -> Path | None:
     return path if path.is_file() and not is_generated(path.read_text("utf-8", "replace")) else None
 
 
+def copy_card(source: Path | None, folder: Path) -> None:
+    """Give `folder` the card of ours that `source` has, or else none."""
+    is_ours = source is not None and (source / CARD).is_file() and not users_card(source)
+    if is_ours or (folder / CARD).exists():
+        for name in (CARD, CURVE):
+            (folder / name).unlink(missing_ok=True)
+            if source and is_ours and (source / name).is_file():
+                (folder / name).write_bytes((source / name).read_bytes())
+
+
 def write_card(
     folder: Path, name: str, model: PretrainedModel, run: dict[str, Any], history: list[Record]
 ) -> list[str]:

@@ -1,0 +1,110 @@
+"""Paths that may be URLs in a bucket. Those answer to most of `pathlib`; this module has the rest.
+
+A bucket has no folders and can't rename, but an object appears whole or not at all.
+"""
+
+import functools
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from flax_clm.errors import ArgumentError, one_line
+
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}
+
+_downloaded: dict[str, str] = {}  # each object's version, by URL
+_download_lock = threading.Lock()
+
+
+def is_url(name: object) -> bool:
+    return "://" in str(name)
+
+
+def as_path(name: Any) -> Path:
+    if not is_url(name):
+        return Path(os.fspath(name)).expanduser()
+    scheme, _, rest = str(name).partition("://")
+    return _bucket(scheme, rest.partition("/")[0]).joinpath(*filter(None, rest.split("/")[1:]))
+
+
+@functools.cache
+def _bucket(scheme: str, name: str) -> Any:
+    from upath import UPath
+
+    if scheme not in _EXTRAS:
+        raise ArgumentError(f"{scheme}:// URLs aren't supported. Use gs://, s3:// or a local path.")
+    try:
+        # Without the listings cache, which would hide what another process has written.
+        bucket = UPath(f"{scheme}://{name}/", use_listings_cache=False)
+        exists = bucket.fs.exists(name)
+    except ImportError:
+        raise ArgumentError(
+            f"{scheme}:// URLs need a driver. Install flax_clm with its [{_EXTRAS[scheme]}] extra."
+        ) from None
+    except Exception as error:  # each cloud's library has errors of its own
+        raise ArgumentError(f"Can't reach {scheme}://{name}: {one_line(error)}") from error
+    if not exists:
+        raise ArgumentError(f"The bucket {scheme}://{name} doesn't exist, or your credentials don't open it.")
+    return bucket
+
+
+def version(path: Any) -> str:
+    """Changes whenever the object in a bucket does."""
+    return path.fs.ukey(path.path)
+
+
+@functools.cache
+def _downloads() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="flax_clm-downloads-")
+
+
+def download_place(path: Any) -> Path:
+    return Path(_downloads().name, path.protocol, path.path)
+
+
+def on_disk(path: Any) -> Path:
+    """The file itself, or a download of it that lasts as long as this process."""
+    if not is_url(path):
+        return path
+    with _download_lock:
+        copy, current = download_place(path), version(path)
+        if _downloaded.get(str(path)) != current:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.unlink(missing_ok=True)  # the old one may be memory-mapped
+            path.fs.get_file(path.path, str(copy))
+            _downloaded[str(path)] = current
+    return copy
+
+
+def upload(source: Path, target: Any) -> None:
+    target.fs.put_file(str(source), target.path)
+
+
+def make_folder(path: Path) -> None:
+    if not is_url(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+def rename_small(source: Path, target: Path) -> None:
+    """In a bucket, both names exist for a moment."""
+    if is_url(source):
+        target.write_bytes(source.read_bytes())
+        source.unlink()
+    else:
+        source.replace(target)
+
+
+def prune(folder: Path, scratch: str) -> None:
+    """Remove `scratch` from `folder`, and then every folder there that is empty, itself included."""
+    if not is_url(folder):
+        shutil.rmtree(folder / scratch, ignore_errors=True)
+        for inner in sorted(folder.glob("**/"), reverse=True):
+            if not any(inner.iterdir()):
+                inner.rmdir()
+
+
+def holds(folder: Path, path: Path) -> bool:
+    return f"{path.resolve()}/".startswith(f"{str(folder.resolve()).rstrip('/')}/")

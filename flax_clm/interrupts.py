@@ -1,0 +1,55 @@
+"""SIGTERM and Ctrl-C as requests, which the run answers where it can save."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from flax_clm import hosts
+from flax_clm.errors import Interrupted
+
+Result = TypeVar("Result")
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.received = 0  # the signal, on this host
+        self._has_nothing_to_save = False
+        self._former: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._former = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._former.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, _frame: object) -> None:
+        is_second_ctrl_c = self.received == number == signal.SIGINT
+        self.received = number
+        if self._has_nothing_to_save or is_second_ctrl_c:
+            raise stopping(number)
+
+    def cut_short(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """`work`, which an interrupt ends at once."""
+
+        def wrapped() -> Result:
+            self._has_nothing_to_save = True
+            try:
+                if self.received:
+                    raise stopping(self.received)
+                return work()
+            finally:
+                self._has_nothing_to_save = False
+
+        return wrapped
+
+    def agreed(self) -> int:
+        """The signal that any host has received, or 0."""
+        return max(hosts.exchange(self.received))
+
+
+def stopping(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else Interrupted(128 + number)

@@ -1,0 +1,120 @@
+"""From what the leader has found to every host: the model, the data and the starting state."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from flax_clm import hosts, parallel
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.data.blocks import Blocks
+from flax_clm.data.sources import open_sources
+from flax_clm.errors import ArgumentError, DataError
+from flax_clm.inputs import Inputs, make_blocks, model_of
+from flax_clm.interrupts import Interrupts
+from flax_clm.models.decoder import Params, init_params
+from flax_clm.optimizer import create_optimizer, with_schedule_at
+from flax_clm.parallel import Parallelism
+from flax_clm.plan import Plan
+from flax_clm.pretrained.model import PretrainedModel
+from flax_clm.train_state import TrainState
+
+_DETERMINISTIC = "--xla_gpu_exclude_nondeterministic_ops=true"
+# Hosts need no shared disk, so these may differ between them.
+_OWN_FLAGS = {"process_id", "output_dir", "cache_dir", "resume_from_checkpoint", "train_file", "validation_file"}
+_OWN_FLAGS |= {"dataset_name", "model_name_or_path", "config_name", "tokenizer_name", "preprocessing_num_workers"}
+
+
+@contextmanager
+def joined(
+    model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments
+) -> Iterator[Interrupts]:
+    """Start JAX on all hosts, and check that they were all asked for the same."""
+    is_new_flag = args.deterministic and _DETERMINISTIC not in os.environ.get("XLA_FLAGS", "")
+    if is_new_flag:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
+    parallel.keep_compilations(model_args.cache_root)
+    hosts.connect(args.coordinator_address, args.num_processes, args.process_id)
+    if is_new_flag and jax.default_backend() == "gpu" and jax.live_arrays():
+        raise ArgumentError(
+            f"--deterministic must come before any other use of JAX. Restart, or set XLA_FLAGS={_DETERMINISTIC}."
+        )
+    with Interrupts() as interrupts, hosts.only_the_leader_logs():
+        leaders, *others = hosts.exchange(model_args.public() | data_args.public() | args.public())
+        for number, flags in enumerate(others, start=1):
+            if names := [f"--{name}" for name in flags.keys() - _OWN_FLAGS if flags[name] != leaders[name]]:
+                raise ArgumentError(f"Hosts 0 and {number} differ in {', '.join(names)}. Run the same command on all.")
+        yield interrupts
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What every host has of the inputs."""
+
+    model: PretrainedModel  # with the weights' shapes in place of the weights
+    train: Blocks | None
+    validation: Blocks | None
+
+
+def share_inputs(
+    inputs: Callable[[], Inputs],
+    interrupts: Interrupts,
+    model_args: ModelArguments,
+    data_args: DataTrainingArguments,
+    args: TrainingArguments,
+) -> Shared:
+    """The others tokenise after the leader, so on a shared disk they find its cache."""
+    described = hosts.from_leader(lambda: ((model := inputs().model).config, model.tokenizer, model.generation_config))
+
+    def load() -> Shared:
+        if hosts.is_leader():
+            return Shared(inputs().model, inputs().train, inputs().validation)
+        model = model_of(*described, model_args, args)
+        return Shared(model, *make_blocks(open_sources(data_args, model_args), model, model_args, data_args, args))
+
+    shared = hosts.on_each(interrupts.cut_short(load))
+    checksums = hosts.exchange([blocks and blocks.checksum for blocks in (shared.train, shared.validation)])
+    if odd := [number for number, each in enumerate(checksums) if each != checksums[0]]:
+        raise DataError(f"The data on host {odd[0]} differs from that on host 0. Give every host the same files.")
+    return shared
+
+
+def starting_params(model: PretrainedModel, stored: Params | None, seed: int, layout: Parallelism) -> Params:
+    """`stored` counts only on the leader. Without it, the weights are fresh."""
+    if hosts.from_leader(lambda: stored is not None):
+        return layout.place(stored, model.params)
+    return layout.create(lambda: init_params(model.decoder.config, jax.random.PRNGKey(seed)))
+
+
+def state_template(model: PretrainedModel, plan: Plan) -> TrainState:
+    """The state's shapes."""
+    tx = create_optimizer(plan.args, plan.learning_rate_fn)
+    return jax.eval_shape(lambda params: _fresh_state(model.decoder, params, tx, plan.args.seed), model.params)
+
+
+def _fresh_state(decoder: Any, params: Params, tx: Any, seed: int) -> TrainState:
+    # Apart from the key of the fresh weights, which is PRNGKey(seed) = [0, seed].
+    return TrainState.create(decoder=decoder, params=params, tx=tx, dropout_rng=np.array([1, seed], np.uint32))
+
+
+def starting_state(
+    model: PretrainedModel, plan: Plan, open_stored: Callable[[TrainState], dict[str, Any]], layout: Parallelism
+) -> TrainState:
+    """The fields that `open_stored` finds on the leader, read piece by piece, and fresh values for the rest."""
+    template, seed = state_template(model, plan), plan.args.seed
+    stored = hosts.on_leader(lambda: open_stored(template)) or {}
+    names = hosts.from_leader(lambda: sorted(stored.keys() - {"params"}))
+    fields = {name: layout.place(stored.get(name), getattr(template, name)) for name in names}
+    fields["params"] = starting_params(model, stored.get("params"), seed, layout)
+
+    def the_rest(params: Params) -> TrainState:
+        state = _fresh_state(template.decoder, params, template.tx, seed)
+        step = np.int32(plan.start_step)
+        state = state.replace(step=step, opt_state=with_schedule_at(state.opt_state, step))
+        return state.replace(**dict.fromkeys(fields))  # passing those through would copy them
+
+    return layout.create(the_rest, fields["params"]).replace(**fields)
