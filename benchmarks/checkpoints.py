@@ -94,7 +94,7 @@ def time_resuming(folder: Path) -> None:
     """A whole call of `train` for one more step, from a checkpoint that is given the step, position and records."""
     np.save(folder / "ids.npy", np.random.default_rng(0).integers(0, 512, 10**7, np.uint16))
     model_args = flax_clm.ModelArguments(
-        model_type="gpt2", config_overrides="n_layer=1,n_embd=32,n_head=2,vocab_size=512"
+        model_type="gpt2", config_overrides="n_layer=1,n_embd=32,n_head=2,vocab_size=512,bos_token_id=0,eos_token_id=0"
     )
     data_args = flax_clm.DataTrainingArguments(train_file=folder / "ids.npy", block_size=64)
 

@@ -141,7 +141,9 @@ class Checkpoint:
 
 def clear_unfinished(folder: Path) -> None:
     """Delete what a save or a removal that didn't finish has left in `folder`, and nothing else."""
-    if folder.is_symlink() or not any((folder / name).exists() for name in (DRAFT, _UNCOMMITTED)):
+    if folder.is_symlink() or not folder.is_dir():
+        return
+    if any(folder.glob("*")) and not any((folder / name).exists() for name in (DRAFT, _UNCOMMITTED)):
         return
     if (folder / _UNCOMMITTED).exists():
         # Beside the state itself, it is only left over from renaming in a bucket.
@@ -176,7 +178,9 @@ def save_checkpoint(
             write_msgpack(draft, to_tensors(state.params, state.decoder.config, "flax"))
             write_description(draft, model)
             if save_optimizer:
-                flax_msgpack.write_tree(draft / OPTIMIZER, _optimizer_tree(state))
+                flax_msgpack.write_tree(
+                    draft / OPTIMIZER, _as_stored(serialization.to_state_dict(state.opt_state), state)
+                )
             record: dict[str, Any] = {
                 "format_version": FORMAT_VERSION,
                 "step": int(state.step),
@@ -203,18 +207,13 @@ def _is_like_params(node: Any, params: Any) -> bool:
     return isinstance(node, dict) and jax.tree.map(np.shape, node) == jax.tree.map(np.shape, params)
 
 
-def _optimizer_tree(state: TrainState) -> dict[str, Any]:
-    """Optax's state, with every tree of moments under the names that the weights have on disk."""
-
-    def convert(node: Any) -> Any:
-        if _is_like_params(node, state.params):
-            dtype = jax.tree.leaves(node)[0].dtype
-            return nested(to_tensors(node, state.decoder.config, "flax", dtype))
-        if isinstance(node, dict):
-            return {key: convert(child) for key, child in node.items()}
-        return None if node is None else np.asarray(node, order="C")
-
-    return convert(serialization.to_state_dict(state.opt_state))
+def _as_stored(node: Any, state: TrainState) -> Any:
+    """Optax's state dict, with every tree of moments under the names that the weights have on disk."""
+    if _is_like_params(node, state.params):
+        return nested(to_tensors(node, state.decoder.config, "flax", jax.tree.leaves(node)[0].dtype))
+    if isinstance(node, dict):
+        return {key: _as_stored(child, state) for key, child in node.items()}
+    return None if node is None else np.asarray(node, order="C")
 
 
 def restore_checkpoint(directory: str | os.PathLike, state: TrainState) -> tuple[TrainState, Checkpoint]:

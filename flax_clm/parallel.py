@@ -85,9 +85,10 @@ class Parallelism:
                 hosts.broadcast(read, shape.shape, shape.dtype) if is_broadcast else read(),
                 self.sharding(shape),
             )
-            # A step donates its state, which must therefore share no memory with the host's arrays.
             pieces = sharding.addressable_devices_indices_map(array.shape).items()
-            shards = [jax.device_put(array[index], device, may_alias=False) for device, index in pieces]
+            # A step donates its state, which must therefore share no memory with the caller or between devices.
+            may_alias = isinstance(leaf, LazyArray) and len(pieces) == 1
+            shards = [jax.device_put(array[index], device, may_alias=may_alias) for device, index in pieces]
             return jax.block_until_ready(jax.make_array_from_single_device_arrays(array.shape, sharding, shards))
 
         with ThreadPoolExecutor(_READERS) as threads:
@@ -199,12 +200,15 @@ def by_rows(x: jax.Array) -> jax.Array:
 
 def with_whole_weight(use: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, weight: jax.Array) -> jax.Array:
     """`use(x, weight)`. The weight is gathered just for that, and again in the backward pass, rather than kept."""
-    if not _shards():
+    if not (shards := _shards()):
         return use(x, weight)
+    spec = _weight_spec(weight.shape, shards)
 
+    # Spelt out, so that the gradient is always reduced straight into shards. Left alone, XLA may keep it whole.
     @jax.checkpoint
-    def gather_and_use(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return by_rows(use(x, jax.lax.with_sharding_constraint(as_stored(weight), PartitionSpec())))
+    @jax.shard_map(in_specs=(PartitionSpec(_ROWS), spec), out_specs=PartitionSpec(_ROWS), check_vma=False)
+    def gather_and_use(x: jax.Array, shard: jax.Array) -> jax.Array:
+        return use(x, jax.lax.all_gather(shard, _SHARD, axis=len(spec) - 1, tiled=True) if len(spec) else shard)
 
     return gather_and_use(x, weight)
 

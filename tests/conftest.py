@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 import tempfile
 
@@ -32,6 +34,20 @@ def hub(monkeypatch):
     monkeypatch.setattr("flax_clm.hub.repository.RETRY_SECONDS", (0.01, 0.01))
     _hub.reset()
     return _hub
+
+
+_tests_run = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def _free_compiled_programs():
+    """Each holds hundreds of memory maps, and Linux allows a process 65,530."""
+    yield
+    if next(_tests_run) % 20 == 0:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

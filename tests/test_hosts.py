@@ -57,7 +57,7 @@ def own_disk(tmp_path):
     return ("--output_dir", tmp_path / "second" / "out", "--cache_dir", tmp_path / "second" / "cache")
 
 
-@pytest.mark.parametrize("layout", [[], ["--fsdp"]])
+@pytest.mark.parametrize("layout", [pytest.param([], marks=pytest.mark.slow), ["--fsdp"]])
 def test_two_hosts_equal_one_and_resume_bit_for_bit(flags, tmp_path, out, own_disk, layout):
     flags += [*layout, "--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2]
     flags += ["--max_train_samples", 19, "--do_eval", "--eval_steps", 4, "--max_grad_norm", 0]

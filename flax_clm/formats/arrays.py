@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from flax_clm.errors import ModelError
 
 _STRIP = 16
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,22 @@ class LazyArray:
 
 def stored_array(path: Path, offset: int, shape: Sequence[int], dtype: DTypeLike) -> LazyArray:
     def read() -> np.ndarray:
-        return np.fromfile(path, np.uint8, lazy.nbytes, offset=offset).view(dtype).reshape(shape)
+        array = _empty(shape, dtype)
+        with path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                raise ModelError(f"{path} was cut short while it was being read.")
+        return array
 
-    lazy = LazyArray(tuple(shape), np.dtype(dtype), read)
-    return lazy
+    return LazyArray(tuple(shape), np.dtype(dtype), read)
+
+
+def _empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Aligned as XLA needs it to take an array over on a CPU without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def contiguous(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
@@ -53,7 +66,7 @@ def _copy(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     if array.ndim != 2 or array.strides[1] <= array.strides[0]:
         return np.asarray(array, dtype, order="C")
     # NumPy's own transposing copy misses the cache on every element. Narrow strips stay inside it.
-    result = np.empty(array.shape, dtype)
+    result = _empty(array.shape, dtype)
     for start in range(0, array.shape[1], _STRIP):
         result[:, start : start + _STRIP] = array[:, start : start + _STRIP]
     return result
