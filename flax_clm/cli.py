@@ -18,12 +18,14 @@ from flax_clm.errors import ArgumentError, FlaxClmError, Interrupted
 def _train(argv: list[str]) -> None:
     """Train or evaluate a model."""
     model_args, data_args, args = flags.parse_training_flags(argv)
-    from flax_clm import loop, scoring, sizing
+    from flax_clm import hosts, loop, scoring, sizing
 
     if not args.do_train:
         scoring.evaluate(model_args, data_args, args)
     elif args.dry_run:
-        print(sizing.dry_run(model_args, data_args, args))
+        report = sizing.dry_run(model_args, data_args, args)
+        if hosts.is_leader():
+            print(report)
     elif loop.train(model_args, data_args, args).interrupted:
         raise Interrupted(130)
 
@@ -78,7 +80,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise ArgumentError(f"Unknown command {command!r}. Choose from: {', '.join(_COMMANDS)}.")
-        with _logging_to_console(), _exiting_on_sigterm():
+        with _logging_to_console(), _exiting_on_signals(at_once=command == "train"):
             _COMMANDS[command](rest)
     except (FlaxClmError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -92,17 +94,23 @@ def main(argv: list[str] | None = None) -> int:
 
 
 @contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """For the times when training's own handler isn't there. Unwinding clears away half-written files."""
+def _exiting_on_signals(at_once: bool) -> Iterator[None]:
+    """Unwinding clears away half-written files. Training writes only under handlers of its own, so it can exit at once.
+
+    That matters while libraries load: they swallow a KeyboardInterrupt, or report it as a broken install.
+    """
 
     def handle(number: int, _frame: object) -> None:
+        if at_once:
+            os._exit(128 + number)
         raise Interrupted(128 + number)
 
-    former = signal.signal(signal.SIGTERM, handle)
+    former = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, former)
+        for number, handler in former.items():
+            signal.signal(number, handler)
 
 
 class _AboveProgressBars(logging.Handler):

@@ -11,6 +11,8 @@ import importlib.util
 import logging
 import os
 import pickle
+import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from flax_clm.errors import FlaxClmError, Interrupted, TrainingError, one_line
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -53,10 +57,23 @@ def _may_be_tpu_pod() -> bool:
 def _initialize(**options: Any) -> None:
     # That service would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
+    logger.info("Waiting for all hosts to join at %s", options.get("coordinator_address", "process 0"))
+    # Python's handlers can't run until the wait is over, and there is nothing to save yet. A notebook must live on.
+    can_die = threading.current_thread() is threading.main_thread() and "ipykernel" not in sys.modules
+    former = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM) if can_die}
     try:
         jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
     except (RuntimeError, ValueError) as error:
         raise TrainingError(f"Can't join the other hosts: {one_line(error)}") from error
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)
+
+
+def check_alike() -> None:
+    counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
+    if len(set(counts)) > 1:
+        raise TrainingError(f"Every host needs the same number of devices, but they have {counts}.")
 
 
 def is_leader() -> bool:
@@ -69,9 +86,9 @@ def are_several() -> bool:
 
 @contextlib.contextmanager
 def only_the_leader_logs() -> Iterator[None]:
-    logger = logging.getLogger("flax_clm")
-    level = logger.level
-    logger.setLevel(level if is_leader() else logging.ERROR)
+    package = logging.getLogger("flax_clm")
+    level = package.level
+    package.setLevel(level if is_leader() else logging.ERROR)
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -79,7 +96,7 @@ def only_the_leader_logs() -> Iterator[None]:
             raise TrainingError(f"Lost another host, whose own log has the cause. ({one_line(error, 200)})") from error
         raise
     finally:
-        logger.setLevel(level)
+        package.setLevel(level)
 
 
 def exchange(value: Result) -> list[Result]:

@@ -132,10 +132,9 @@ def _take_steps(
                 evaluate(state)
                 meter.requests = max(meter.requests, *hosts.exchange(own_request()))
 
-        request = (
-            Request.NOTHING if step in plan.blocked_steps else meter.requests if hosts.are_several() else own_request()
-        )
-        if plan.saves_at(step) or request:
+        # Several hosts must act at one step, so they go by the requests that have come back from the devices.
+        request = meter.requests if hosts.are_several() else own_request()
+        if plan.saves_at(step) or (request and step not in plan.blocked_steps):
             with meter.paused():
                 outputs.save(state, loader.rows_consumed, meter.counters(), is_extra=not plan.saves_at(step))
                 saved_at, meter.requests = time.monotonic(), Request.NOTHING

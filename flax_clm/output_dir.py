@@ -75,6 +75,11 @@ class OutputDir:
             checkpoint for checkpoint in self.checkpoints if self.run_id and checkpoint.run.get("id") == self.run_id
         ]
 
+    def incomplete_checkpoints(self) -> list[Path]:
+        """Folders with weights that this run began, or once had whole, but that have no state to commit them."""
+        uncommitted = [folder for folder in self._numbered_folders() if not (folder / STATE).exists()]
+        return [each for each in uncommitted if (each / MSGPACK).exists() and not self._holds_other_work(each)]
+
     def checkpoint_path(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
 

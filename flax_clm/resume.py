@@ -20,13 +20,13 @@ from flax_clm.models.families import Config, decoder_config
 from flax_clm.output_dir import OutputDir, step_of
 from flax_clm.pretrained import old_flax
 from flax_clm.pretrained.config import build_config, config_options, read_options
-from flax_clm.pretrained.location import Location
+from flax_clm.pretrained.location import STATE, Location
 
 logger = logging.getLogger(__name__)
 
 # Settings that are checksums, whose values would tell the user nothing.
 DATA, TOKENIZER, WEIGHTS = "training data", "tokenizer", "starting weights"
-BATCH = "the global batch size (devices x --per_device_train_batch_size x --gradient_accumulation_steps)"
+BATCH = "the global batch size (--total_train_batch_size, or else devices x per-device batch x accumulation)"
 _BATCH_FLAGS = ("total_train_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
 DATA_FLAGS = (
     "--max_train_samples",
@@ -145,6 +145,12 @@ def _from_own(output: OutputDir, args: TrainingArguments, identity: Identity) ->
             )
         return _overwriting(output, describe(changed))
     newest = _newest_whole(output, may_be_none=overwrite and not output.run_id)
+    for folder in output.incomplete_checkpoints():
+        # Only the first save can be cut short with no whole checkpoint before it.
+        if newest is None and step_of(folder) > args.save_steps:
+            raise _none_is_whole(output, f"{folder / STATE} is missing.")
+        if newest is None or step_of(folder) > newest.step:
+            logger.warning("Skipping a checkpoint: %s is missing.", folder / STATE)
     if newest is None:
         if output.finished:
             raise CheckpointError(f"{output.path} holds a finished run but none of its checkpoints. {afresh}.")
@@ -228,14 +234,18 @@ def _newest_whole(output: OutputDir, may_be_none: bool) -> Checkpoint | None:
             break
         damage[checkpoint.step] = error
     if damage and not found and not may_be_none:
-        raise CheckpointError(
-            f"No checkpoint in {output.path} is whole: {damage[max(damage)]}\n"
-            "Restore one from a copy, or delete them to start again from step 0."
-        )
+        raise _none_is_whole(output, damage[max(damage)])
     for step in sorted(damage):
         if not found or step > found.step:
             logger.warning("Skipping a checkpoint: %s", damage[step])
     return found
+
+
+def _none_is_whole(output: OutputDir, cause: object) -> CheckpointError:
+    return CheckpointError(
+        f"No checkpoint in {output.path} is whole: {cause}\n"
+        "Restore one from a copy, or delete them to start again from step 0."
+    )
 
 
 def _architecture(config: DecoderConfig) -> DecoderConfig:

@@ -44,6 +44,7 @@ def joined(
             f"--deterministic must come before any other use of JAX. Restart, or set XLA_FLAGS={_DETERMINISTIC}."
         )
     with Interrupts() as interrupts, hosts.only_the_leader_logs():
+        hosts.check_alike()
         leaders, *others = hosts.exchange(model_args.public() | data_args.public() | args.public())
         for number, flags in enumerate(others, start=1):
             if names := [f"--{name}" for name in flags.keys() - _OWN_FLAGS if flags[name] != leaders[name]]:

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 
 import pytest
 
@@ -85,6 +86,18 @@ def test_under_slurm_a_signal_to_one_host_saves_and_stops_all(flags, out, own_di
     assert [outcome.status for outcome in pod.outcomes()] == [143, 143]
     (step,) = checkpoint_steps(out)
     assert step >= records(out)[-1]["step"]
+
+
+def test_a_host_that_waits_for_the_others_says_so_and_can_be_stopped(flags):
+    command = script_command(*flags, "--coordinator_address", free_address(), "--num_processes", 2, "--process_id", 0)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Waiting for all hosts" in line for line in process.stderr)
+            time.sleep(1)
+            process.terminate()
+            assert process.wait(30) in (143, -signal.SIGTERM)
+        finally:
+            process.kill()
 
 
 def test_a_refusal_on_one_host_ends_all_with_its_cause(flags, tmp_path, out, own_disk):

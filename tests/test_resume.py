@@ -375,3 +375,14 @@ def test_a_second_run_is_refused_while_the_first_lives(cli, flags, out):
     with closing(OutputDir(out, lock=True)):
         cli(*flags).refused("Another run is using")
     cli(*flags).ok()
+
+
+def test_a_checkpoint_that_lost_its_state_is_skipped_but_never_for_step_0(cli, flags, out):
+    cli(*flags, "--stop_steps", 4).ok()
+    (out / "checkpoint-4" / "training_state.json").unlink()
+    assert (
+        "checkpoint-4/training_state.json is missing"
+        in cli(*flags, "--stop_steps", 4, "--save_total_limit", 1).ok().log
+    )
+    (out / "checkpoint-4" / "training_state.json").unlink()
+    cli(*flags).refused("No checkpoint", "checkpoint-4/training_state.json")
