@@ -182,7 +182,7 @@ def parse_training_flags(argv: list[str]) -> tuple[ModelArguments, DataTrainingA
 
 def _file_as_flags(path: Path) -> list[str]:
     """Going through the flags' own parsing makes YAML's `3e-4`, which is a string to YAML, a number."""
-    load = {".json": json.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}.get(path.suffix.lower())
+    load: Any = {".json": json.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}.get(path.suffix.lower())
     if load is None:
         raise ArgumentError(f"{path} is neither a flag nor a .json or .yaml file of arguments. See --help.")
     try:
