@@ -46,6 +46,8 @@ def test_replays_the_predecessors_run(cli, tmp_path, out, family):
 
 
 RESUME = "--resume_from_checkpoint"
+# As against PyTorch. The stored Gemma logits are themselves 2.5e-5 from a float64 run.
+LOGITS_BOUND = 1e-4
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neo"])
@@ -96,7 +98,7 @@ def test_each_familys_logits(family):
         folder, dtype="float32", config_overrides="sliding_window=9" if family == "mistral" else None
     )
     reference = np.load(folder / "reference.npz")
-    np.testing.assert_allclose(model(reference["input_ids"]), reference["logits"], atol=2e-5, rtol=0)
+    np.testing.assert_allclose(model(reference["input_ids"]), reference["logits"], atol=LOGITS_BOUND, rtol=0)
 
 
 def with_options(source, folder, **options):
@@ -123,7 +125,7 @@ def test_an_option_that_old_flax_ignored_must_be_settled(cli, tmp_path, family, 
 
     reference = np.load(folder / "reference.npz")
     trained, written = (load_pretrained(tmp_path / name, dtype="float32") for name in ("trained", "written"))
-    np.testing.assert_allclose(trained(reference["input_ids"]), reference["logits"], atol=2e-5, rtol=0)
+    np.testing.assert_allclose(trained(reference["input_ids"]), reference["logits"], atol=LOGITS_BOUND, rtol=0)
     assert np.abs(written(reference["input_ids"]) - reference["logits"]).max() > 1e-4
     assert options.items() <= json.loads((tmp_path / "written" / "config.json").read_text()).items()
 
