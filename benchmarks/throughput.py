@@ -51,11 +51,14 @@ WORKLOADS = {
 
 
 def standard_library_tokens() -> np.ndarray:
+    from flax_clm import DataTrainingArguments, ModelArguments
     from flax_clm.data.bpe import train_tokenizer
-    from flax_clm.data.sources import TextSource
+    from flax_clm.data.sources import open_sources
 
     texts = [path.read_text("utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
-    tokenizer = train_tokenizer(TextSource("the standard library", str, lambda: ([text] for text in texts)), 32768)
+    tokenizer = train_tokenizer(
+        [open_sources(DataTrainingArguments(train_dataset=texts), ModelArguments())[0].train], 32768
+    )
     return np.concatenate(tokenizer(texts)["input_ids"])
 
 

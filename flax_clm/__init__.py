@@ -20,6 +20,7 @@ _MODULES = {
     "hub.push": ["push_to_hub"],
     "sampling": ["generate", "generate_ids"],
     "loop": ["train"],
+    "previewing": ["preview"],
     "sizing": ["dry_run"],
     "scoring": ["evaluate"],
     "optimizer": ["create_learning_rate_fn", "create_optimizer", "decay_mask_fn"],

@@ -30,6 +30,14 @@ def _train(argv: list[str]) -> None:
         raise Interrupted(130)
 
 
+def _preview(argv: list[str]) -> None:
+    """Show the data as the model will see it."""
+    arguments, blocks = flags.parse_preview_flags(argv)
+    from flax_clm.previewing import preview
+
+    print(preview(*arguments, blocks=blocks))
+
+
 def _export(argv: list[str]) -> None:
     """Turn a checkpoint into a model that transformers loads."""
     options = flags.export_parser().parse(argv)
@@ -62,6 +70,7 @@ def _generate(argv: list[str]) -> None:
 
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": _train,
+    "preview": _preview,
     "export": _export,
     "push": _push,
     "generate": _generate,

@@ -13,14 +13,8 @@ from typing import Any, NoReturn
 
 import yaml
 
-from flax_clm.arguments import (
-    DTYPES,
-    DataTrainingArguments,
-    ModelArguments,
-    TrainingArguments,
-    overrides_text,
-    value_type,
-)
+from flax_clm.arguments import DTYPES, DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.arguments.fields import flag_fields, takes_several, value_type
 from flax_clm.errors import ArgumentError, one_line
 
 ARGUMENT_CLASSES = (ModelArguments, DataTrainingArguments, TrainingArguments)
@@ -140,16 +134,16 @@ def generate_parser() -> Parser:
     return parser
 
 
-def training_parser() -> Parser:
+def training_parser(description: str = "Train or evaluate a causal language model.") -> Parser:
     parser = Parser(
         usage="%(prog)s [FILE.json | FILE.yaml] [FLAGS]",
-        description="Train or evaluate a causal language model. Flags override the file's values.",
+        description=f"{description} Flags override the file's values.",
         epilog="Switch a flag off with --no_FLAG, or with --FLAG false.",
         argument_default=argparse.SUPPRESS,
     )
     for argument_class in ARGUMENT_CLASSES:
         group = parser.add_argument_group(argument_class.__doc__)
-        for field in dataclasses.fields(argument_class):
+        for field in flag_fields(argument_class):
             kind = value_type(field)
             help = field.metadata["help"].replace("%", "%%")
             if field.default not in (None, dataclasses.MISSING) and field.default is not False:
@@ -159,28 +153,44 @@ def training_parser() -> Parser:
                 group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
             else:
                 metavar = "|".join(field.metadata.get("choices", ())) or {int: "N", float: "X", str: "TEXT"}[kind]
-                group.add_argument(f"--{field.name}", type=kind, metavar=metavar, help=help)
+                nargs = "+" if takes_several(field) else None
+                group.add_argument(f"--{field.name}", type=kind, nargs=nargs, metavar=metavar, help=help)
     return parser
 
 
-def parse_training_flags(argv: list[str]) -> tuple[ModelArguments, DataTrainingArguments, TrainingArguments]:
-    if argv and not argv[0].startswith("-"):
-        argv = _file_as_flags(Path(argv[0])) + argv[1:]
-    values = training_parser().parse(argv)
+AllArguments = tuple[ModelArguments, DataTrainingArguments, TrainingArguments]
+
+
+def parse_training_flags(argv: list[str]) -> AllArguments:
+    values = _file_and_flags(argv, training_parser())
     if not (values.get("do_train") or values.get("do_eval")):
         raise ArgumentError("There is nothing to do. Pass --do_train, --do_eval or both; --help lists all flags.")
     if "output_dir" not in values:
         raise ArgumentError("--output_dir is required.")
+    return _as_arguments(values)
 
+
+def parse_preview_flags(argv: list[str]) -> tuple[AllArguments, int]:
+    """A run's own command line will do. With it comes the number of blocks to show."""
+    parser = training_parser("Count a run's data, and show its first blocks as the model will see them.")
+    parser.add_argument("--blocks", type=int, metavar="N", help="How many blocks of each source to show. [2]")
+    values = _file_and_flags(argv, parser)
+    return _as_arguments({"output_dir": "."} | values), values.get("blocks", 2)
+
+
+def _file_and_flags(argv: list[str], parser: Parser) -> dict[str, Any]:
+    has_file = bool(argv) and not argv[0].startswith("-")
+    return (_read_arguments(Path(argv[0]), parser) if has_file else {}) | parser.parse(argv[has_file:])
+
+
+def _as_arguments(values: dict[str, Any]) -> AllArguments:
     def build(argument_class: Any) -> Any:
-        return argument_class(
-            **{f.name: values[f.name] for f in dataclasses.fields(argument_class) if f.name in values}
-        )
+        return argument_class(**{f.name: values[f.name] for f in flag_fields(argument_class) if f.name in values})
 
     return build(ModelArguments), build(DataTrainingArguments), build(TrainingArguments)
 
 
-def _file_as_flags(path: Path) -> list[str]:
+def _read_arguments(path: Path, parser: Parser) -> dict[str, Any]:
     """Going through the flags' own parsing makes YAML's `3e-4`, which is a string to YAML, a number."""
     load: Any = {".json": json.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}.get(path.suffix.lower())
     if load is None:
@@ -198,12 +208,13 @@ def _file_as_flags(path: Path) -> list[str]:
     given = {str(name): value for name, value in values.items() if value is not None}
     switches = [f"--{name}" for name, value in given.items() if name.startswith("no_") and value is True]
     valued = {name: value for name, value in given.items() if not (name.startswith("no_") and isinstance(value, bool))}
-    return [f"--{name}={_as_text(name, value)}" for name, value in valued.items()] + switches
+    fields = [field for each in ARGUMENT_CLASSES for field in flag_fields(each)]
+    structured = {field.name for field in fields if takes_several(field) or "convert" in field.metadata}
+    whole = {name: valued.pop(name) for name in structured if isinstance(valued.get(name), list | dict)}
+    return parser.parse([f"--{name}={_as_text(name, value)}" for name, value in valued.items()] + switches) | whole
 
 
 def _as_text(name: str, value: Any) -> str:
-    if name == "config_overrides" and isinstance(value, dict):
-        return overrides_text(value)
     if isinstance(value, dict | list):
         raise ArgumentError(f"{name} takes one value, not a {type(value).__name__}.")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

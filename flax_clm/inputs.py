@@ -1,31 +1,38 @@
 """What the flags name: the model's config, its tokenizer, where its weights are, and the blocks of data."""
 
+import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from flax_clm import parallel
-from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments, as_list
 from flax_clm.checkpoint import Checkpoint
-from flax_clm.data.blocks import BlockMaker, Blocks, check_fits
 from flax_clm.data.bpe import train_tokenizer
-from flax_clm.data.sources import Source, TextSource, open_sources
+from flax_clm.data.chats import Template
+from flax_clm.data.corpus import Corpus
+from flax_clm.data.preparation import Target, check_fits, prepare
+from flax_clm.data.reading.files import DataFile
+from flax_clm.data.sources import Source, Splits, open_sources
 from flax_clm.errors import ArgumentError
-from flax_clm.formats.paths import as_path
+from flax_clm.formats.files import json_checksum
+from flax_clm.formats.paths import as_path, is_url
 from flax_clm.formats.weights import is_weights_file
 from flax_clm.models.conversion import grow_vocabulary
 from flax_clm.models.decoder import Decoder, Params, param_shapes
 from flax_clm.models.families import Config, decoder_config
 from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options
 from flax_clm.pretrained.location import Location
-from flax_clm.pretrained.model import PretrainedModel, open_params, read_generation_config
+from flax_clm.pretrained.model import PretrainedModel, generation_settings, open_params, read_generation_config
 from flax_clm.pretrained.tokenizer import (
     as_reloaded,
     check_vocabulary,
     load_tokenizer,
+    read_chat_template,
     require_tokenizer,
     vocabulary_size,
 )
@@ -39,8 +46,8 @@ _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 class Inputs:
     model: PretrainedModel  # with the weights' shapes in place of the weights
     weights: Location | None
-    train: Blocks | None
-    validation: Blocks | None
+    train: Corpus | None
+    validation: Corpus | None
     tokenizer_recipe: list[Any] | None  # the size and text that a new tokenizer was trained with
     reads: list[Path]  # every local file and folder that the flags name
     open_params: Callable[[], Params]  # the weights to start from, not yet read
@@ -65,11 +72,8 @@ def load_inputs(
 
     _warn_of_idle_flags(data_args, args)
     args.dtype_name(model_args)  # refuses flags that contradict each other
-    train, validation = open_sources(data_args, model_args)
-    if args.do_train and train is None:
-        raise ArgumentError("There is no training data. Pass --train_file, or a --dataset_name with a train split.")
-    if train is None and validation is None:
-        raise ArgumentError("There is no data to evaluate on. Pass --validation_file, --train_file or --dataset_name.")
+    sources = open_sources(data_args, model_args)
+    _check_sources(sources, data_args, args)
 
     weights, checkpoint = locate(model_args.model_name_or_path), locate(str(named.path) if named else None)
     described = locate(model_args.config_name) or weights or (None if model_args.model_type else checkpoint)
@@ -79,8 +83,9 @@ def load_inputs(
 
     recipe = None
     if size := model_args.tokenizer_vocab_size:
-        recipe = [size, train.checksum() if isinstance(train, TextSource) else None]
-        tokenizer = _new_tokenizer(recipe, train, named, newest)
+        texts = [each.train for each in sources if each.train and not each.train.has_only("ids")]
+        recipe = [size, texts[0].checksum if len(texts) == 1 else json_checksum([text.checksum for text in texts])]
+        tokenizer = _new_tokenizer(recipe, texts, named, newest)
     else:
         tokenizer = _given_tokenizer(
             model_args,
@@ -93,6 +98,8 @@ def load_inputs(
     config = stored_config = build_config(options, overrides)
     source = checkpoint or weights
     if tokenizer is not None:
+        if template := locate(model_args.chat_template):
+            tokenizer.chat_template = read_chat_template(template, model_args.trust_remote_code)
         if model_args.tokenizer_name or recipe:
             tokenizer = as_reloaded(tokenizer, config)
         if model_args.resize_token_embeddings and vocabulary_size(tokenizer) > config.vocab_size:
@@ -110,8 +117,40 @@ def load_inputs(
     if source and not args.dry_run and (named.is_predecessors if named else newest is None):
         open_weights()
     model = model_of(config, tokenizer, read_generation_config(source) if source else None, model_args, args)
-    blocks = make_blocks((train, validation), model, model_args, data_args, args)
-    return Inputs(model, source, *blocks, recipe, _reads(model_args, data_args, args), open_weights)
+    train, validation = make_blocks(sources, model, model_args, args)
+    if train and train.has_chats:
+        model = _stopping_after_replies(model)
+    return Inputs(model, source, train, validation, recipe, _reads(sources, model_args, data_args, args), open_weights)
+
+
+def _check_sources(sources: list[Splits], data_args: DataTrainingArguments, args: TrainingArguments) -> None:
+    for name, _, train, validation in sources:
+        if args.do_train and train is None:
+            where = f" in the mixture's {name}" if name else ""
+            raise ArgumentError(
+                f"There is no training data{where}. Pass --train_file, or a --dataset_name with a train split."
+            )
+        if train is None and validation is None:
+            raise ArgumentError(
+                "There is no data to evaluate on. Pass --validation_file, --train_file or --dataset_name."
+            )
+    is_streamed = any(options.streaming for _, _, options in data_args.sources())
+    if is_streamed and args.do_train and args.max_steps <= 0:
+        raise ArgumentError("--streaming needs --max_steps, since a stream's length isn't known beforehand.")
+    if not is_streamed and data_args.shuffle_buffer_size != DataTrainingArguments.shuffle_buffer_size:
+        logger.warning("--shuffle_buffer_size does nothing without --streaming: all blocks are shuffled together.")
+
+
+def _stopping_after_replies(model: PretrainedModel) -> PretrainedModel:
+    """A base model's own end token is seldom the one that a chat template ends a reply with."""
+    settings = generation_settings(model)
+    known = settings.get("eos_token_id")
+    end_tokens = list(known) if isinstance(known, list) else [known] * (known is not None)
+    taught = Template(model.tokenizer).end_token
+    taught = model.tokenizer.eos_token_id if taught is None else taught  # type: ignore[union-attr]
+    if taught in (None, *end_tokens):
+        return model
+    return dataclasses.replace(model, generation_config=settings | {"eos_token_id": [taught, *end_tokens]})
 
 
 def model_of(
@@ -124,15 +163,12 @@ def model_of(
 
 
 def make_blocks(
-    sources: tuple[Source | None, Source | None],
-    model: PretrainedModel,
-    model_args: ModelArguments,
-    data_args: DataTrainingArguments,
-    args: TrainingArguments,
-) -> tuple[Blocks | None, Blocks | None]:
-    config = model.decoder.config
-    maker = BlockMaker(data_args, model.tokenizer, config.vocab_size, config.max_positions, model_args.cache_root)
-    return maker.make(*sources, do_train=args.do_train, do_eval=args.do_eval, drop_last=args.dataloader_drop_last)
+    sources: list[Splits], model: PretrainedModel, model_args: ModelArguments, args: TrainingArguments
+) -> tuple[Corpus | None, Corpus | None]:
+    config, end_token = model.decoder.config, (model.tokenizer or model.config).eos_token_id
+    end_token = end_token[0] if isinstance(end_token, list) else end_token
+    target = Target(model.tokenizer, config.vocab_size, config.max_positions, end_token, model_args.cache_root)
+    return prepare(sources, target, do_train=args.do_train, do_eval=args.do_eval, drop_last=args.dataloader_drop_last)
 
 
 def _warn_of_idle_flags(data_args: DataTrainingArguments, args: TrainingArguments) -> None:
@@ -159,7 +195,7 @@ def _options(model_args: ModelArguments, described: Location | None) -> Options:
     return options
 
 
-def _new_tokenizer(recipe: list[Any], train: Source | None, named: Checkpoint | None, newest: Checkpoint | None) -> Any:
+def _new_tokenizer(recipe: list[Any], texts: list[Source], named: Checkpoint | None, newest: Checkpoint | None) -> Any:
     """Trained only once in a run. A named checkpoint keeps its own even on other text: its weights know no other."""
     if named and (named.run.get("tokenizer_recipe") or [None])[0] == recipe[0]:
         return load_tokenizer(Location(str(named.path)))
@@ -170,7 +206,7 @@ def _new_tokenizer(recipe: list[Any], train: Source | None, named: Checkpoint | 
         and not newest.damage(lambda name: "tokenizer" in name)
     ):
         return load_tokenizer(Location(str(newest.path)))
-    return train_tokenizer(train, recipe[0])
+    return train_tokenizer(texts, recipe[0])
 
 
 def _given_tokenizer(model_args: ModelArguments, named: Location | None, fallbacks: list[Location | None]) -> Any:
@@ -187,9 +223,21 @@ def _given_tokenizer(model_args: ModelArguments, named: Location | None, fallbac
     return tokenizer
 
 
-def _reads(model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> list[Path]:
+def _reads(
+    sources: list[Splits], model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments
+) -> list[Path]:
     models = [model_args.model_name_or_path, args.resume_from_checkpoint]
-    names = [*models, model_args.config_name, model_args.tokenizer_name]
-    names += [data_args.train_file, data_args.validation_file, data_args.dataset_name]
+    names = [*models, model_args.config_name, model_args.tokenizer_name, model_args.chat_template]
+    for _, _, options in data_args.sources():
+        names += [*as_list(options.train_file), *as_list(options.validation_file), options.dataset_name]
+    shards = [
+        shard for each in sources for source in (each.train, each.validation) if source for shard in source.shards
+    ]
+    # Of all that a folder or a glob stands for, only what lies in the output folder could come to harm.
+    output = os.path.abspath(as_path(args.output_dir)) if not is_url(args.output_dir) else args.output_dir
+    files = [shard for shard in shards if isinstance(shard, DataFile)]
+    names += [
+        file.name for file in files if (file.name if file.is_remote else os.path.abspath(file.name)).startswith(output)
+    ]
     weights = [path for name in models if name for path in as_path(name).glob("*") if is_weights_file(path.name)]
     return [path for name in names if name and (path := as_path(name)).exists()] + weights

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from flax_clm import hosts, parallel
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.data.loader import DataLoader
-from flax_clm.errors import ArgumentError, explain_out_of_memory
-from flax_clm.evaluation import evaluate_blocks
+from flax_clm.errors import ArgumentError, DataError, explain_out_of_memory
+from flax_clm.evaluation import evaluate_corpus
 from flax_clm.interrupts import Interrupts, stopping
 from flax_clm.output_dir import OutputDir
 from flax_clm.outputs import Outputs, repository_for
@@ -46,8 +47,19 @@ class TrainResult:
         return f"TrainResult({self.model}, step {self.state.step}, {len(self.history)} records)"
 
 
-def train(model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> TrainResult:
-    """Train, or continue the run in `args.output_dir`, and evaluate too if `args.do_eval`."""
+def train(
+    model_args: ModelArguments,
+    data_args: DataTrainingArguments,
+    args: TrainingArguments,
+    *,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+) -> TrainResult:
+    """Train, or continue the run in `args.output_dir`, and evaluate too if `args.do_eval`.
+
+    A `datasets` object, or a list of strings or of dicts, may stand in for the training or the validation file.
+    """
+    data_args = data_args.with_datasets(train_dataset, eval_dataset)
     if args.dry_run:
         raise ArgumentError("train() always trains. For --dry_run, call flax_clm.dry_run() with the same arguments.")
     args, layout = dataclasses.replace(args, do_train=True), Parallelism(args.fsdp)
@@ -65,13 +77,13 @@ def train(model_args: ModelArguments, data_args: DataTrainingArguments, args: Tr
         def evaluate(state: TrainState) -> Record | None:
             assert shared.validation is not None
             rows = args.per_device_eval_batch_size
-            results = evaluate_blocks(state.decoder, state.params, shared.validation, rows, layout, interrupts.agreed)
+            results = evaluate_corpus(state.decoder, state.params, shared.validation, rows, layout, interrupts.agreed)
             if results:
                 outputs.record({"step": int(state.step)} | results)
             return results
 
         assert shared.train is not None
-        loader = DataLoader(shared.train, plan.order, batch_shape(args)[1], layout, plan.rows_consumed, repeat=True)
+        loader = DataLoader(shared.train, plan.order, batch_shape(args)[1], layout, plan.position, repeat=True)
         with closing(loader), closing(Meter(plan.start_step, plan.total_steps, plan.counters)) as meter:
             state = starting_state(shared.model, plan, lambda template: run.open_stored(template), layout)
             state = _take_steps(state, plan, RequestStep(layout), loader, meter, outputs, evaluate, interrupts)
@@ -102,10 +114,11 @@ def _take_steps(
     interrupts: Interrupts,
 ) -> TrainState:
     first, interval, saved_at = plan.start_step + 1, plan.args.save_minutes * 60, time.monotonic()
+    saved_step = plan.start_step
     if plan.is_at_home or first > plan.last_step:
         outputs.open()
         if not plan.is_at_home:
-            outputs.save(state, loader.rows_consumed, meter.counters())
+            outputs.save(state, loader.position, meter.counters())
         if plan.evaluates_at(first - 1) and not outputs.has_evaluated(first - 1):
             evaluate(state)  # the run was killed between a save and its evaluation
 
@@ -114,7 +127,16 @@ def _take_steps(
             return Request.STOP
         return Request.SAVE if interval and time.monotonic() - saved_at > interval else Request.NOTHING
 
-    for step, batch in zip(range(first, plan.last_step + 1), loader, strict=False):
+    for step in range(first, plan.last_step + 1):
+        try:
+            batch = next(loader)
+        except DataError:
+            # A stream has broken off. Other hosts may not have noticed, and saving takes them all.
+            if step > first and not (hosts.are_several() or saved_step == step - 1 or step - 1 in plan.blocked_steps):
+                meter.wait()
+                outputs.save(state, loader.position, meter.counters(), is_extra=True)
+                outputs.wait_for_save()
+            raise
         if step == first:
             with meter.paused():
                 hosts.on_each(partial(take_step.compile, state, batch))
@@ -126,7 +148,7 @@ def _take_steps(
             with meter.paused():
                 outputs.open()  # a former run's files go only once this one has shown that it can take a step
         if plan.logs_at(step):
-            outputs.record(meter.record(plan.learning_rate_fn(step - 1), loader.rows_consumed / plan.order.blocks))
+            outputs.record(meter.record(plan.learning_rate_fn(step - 1), loader.epoch))
         if plan.evaluates_at(step) and not plan.saves_at(step):
             with meter.paused():
                 evaluate(state)
@@ -136,8 +158,8 @@ def _take_steps(
         request = meter.requests if hosts.are_several() else own_request()
         if plan.saves_at(step) or (request and step not in plan.blocked_steps):
             with meter.paused():
-                outputs.save(state, loader.rows_consumed, meter.counters(), is_extra=not plan.saves_at(step))
-                saved_at, meter.requests = time.monotonic(), Request.NOTHING
+                outputs.save(state, loader.position, meter.counters(), is_extra=not plan.saves_at(step))
+                saved_at, saved_step, meter.requests = time.monotonic(), step, Request.NOTHING
                 # After the save, so that a kill during the evaluation costs no steps.
                 if plan.evaluates_at(step) and plan.saves_at(step):
                     evaluate(state)

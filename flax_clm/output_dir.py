@@ -16,7 +16,7 @@ from typing import Any
 from flax_clm.checkpoint import Checkpoint, clear_unfinished
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import file_checksum, read_json, write_json
-from flax_clm.formats.paths import as_path, holds, is_url, make_folder, version
+from flax_clm.formats.paths import RUN_MANIFEST, as_path, holds, is_url, make_folder, version
 from flax_clm.formats.weights import MSGPACK, PICKLE, SAFETENSORS, is_weights_file
 from flax_clm.pretrained.config import CONFIG, WRITTEN_BY_US
 from flax_clm.pretrained.location import STATE
@@ -25,7 +25,6 @@ from flax_clm.reporting.records import is_report_file
 
 logger = logging.getLogger(__name__)
 
-MANIFEST = "flax_clm_run.json"
 _PROBE = ".flax_clm-probe"
 
 
@@ -53,7 +52,7 @@ class OutputDir:
 
     def _read_manifest(self) -> dict[str, Any]:
         try:
-            manifest = read_json(self.path / MANIFEST)
+            manifest = read_json(self.path / RUN_MANIFEST)
             return {key: manifest[key] for key in ("run_id", "finished", "model_files")}
         except (OSError, ValueError, KeyError, TypeError):
             # Checkpoints that were copied here on their own still say whose they are.
@@ -217,7 +216,7 @@ class OutputDir:
 
     def _write_manifest(self, **changes: Any) -> None:
         self._manifest |= changes
-        write_json(self.path / MANIFEST, self._manifest)
+        write_json(self.path / RUN_MANIFEST, self._manifest)
 
 
 def step_of(folder: Path) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from flax_clm import hosts, parallel
 from flax_clm.arguments import ModelArguments, TrainingArguments
+from flax_clm.data.loader import Position
 from flax_clm.errors import CheckpointError, FlaxClmError, one_line
 from flax_clm.formats.files import write_json
 from flax_clm.formats.paths import as_path
@@ -77,14 +78,14 @@ class Outputs:
     def record(self, record: Record) -> None:
         self._open_records.add(record)
 
-    def save(self, state: TrainState, rows_consumed: int, counters: dict[str, Any], is_extra: bool = False) -> None:
+    def save(self, state: TrainState, position: Position, counters: dict[str, Any], is_extra: bool = False) -> None:
         """Returns once `state` is copied off the devices. `is_extra` is for a save by the clock or at an interrupt."""
         self.wait_for_save()  # so that the host holds at most one copy
         keeps_optimizer = hosts.from_leader(lambda: self._run.args.save_optimizer)
         copy = parallel.to_host(state if keeps_optimizer else state.replace(opt_state=None))
 
         def write() -> None:
-            self._push_checkpoint(copy.params, int(copy.step), self._run.save(copy, rows_consumed, counters, is_extra))
+            self._push_checkpoint(copy.params, int(copy.step), self._run.save(copy, position, counters, is_extra))
 
         def start() -> None:
             self._open_records.flush()

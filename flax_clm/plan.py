@@ -8,7 +8,7 @@ import jax
 import optax
 
 from flax_clm.arguments import TrainingArguments
-from flax_clm.data.loader import BatchOrder
+from flax_clm.data.loader import BatchOrder, Position
 from flax_clm.optimizer import create_learning_rate_fn
 
 
@@ -31,7 +31,7 @@ class Plan:
     order: BatchOrder
     start_step: int
     total_steps: int
-    rows_consumed: int  # at the start
+    position: Position  # at the start
     counters: dict[str, Any] | None  # likewise
     is_at_home: bool  # the output folder belongs to this run already
     blocked_steps: frozenset[int]  # whose checkpoint folders hold something that isn't this run's to replace

@@ -33,6 +33,9 @@ DATA_FLAGS = (
     "--append_eos",
     "--keep_linebreaks",
     "--validation_split_percentage under --do_eval",
+    "--isolate_documents",
+    "--streaming",
+    "--shuffle_buffer_size",
 )
 
 

@@ -2,15 +2,17 @@
 
 import dataclasses
 import logging
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments, as_list
 from flax_clm.checkpoint import open_state, save_checkpoint
-from flax_clm.data.loader import BatchOrder
+from flax_clm.data.corpus import ENDLESS
+from flax_clm.data.loader import BatchOrder, Position
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import file_checksum, json_checksum
 from flax_clm.formats.paths import as_path, holds
@@ -51,10 +53,10 @@ class Run:
         self.inputs = load_inputs(model_args, data_args, args, named=named, newest=newest)
 
         assert self.inputs.train is not None
-        self.blocks = self.inputs.train
+        self.corpus = self.inputs.train
         batch_size, _, _ = batch_shape(args)
         seed = args.seed if data_args.shuffle else None
-        self.order = BatchOrder(len(self.blocks), batch_size, seed, args.dataloader_drop_last)
+        self.order = BatchOrder(self.corpus.epoch_blocks, batch_size, seed, args.dataloader_drop_last)
 
         self._settings = self._current_settings(model_args, data_args)
         if named is None:
@@ -70,7 +72,9 @@ class Run:
             order=self.order,
             start_step=self.start.step,
             total_steps=args.max_steps if args.max_steps > 0 else self.start.step + steps_left,
-            rows_consumed=rows_consumed,
+            position=Position(
+                rows_consumed, self.start.checkpoint.run.get("sources") if self.start.checkpoint else None
+            ),
             counters=self.start.counters,
             is_at_home=self.start.run_id == output.run_id,
             blocked_steps=frozenset(map(step_of, output.in_the_way(self.start.run_id, self.inputs.reads))),
@@ -82,7 +86,8 @@ class Run:
     def _current_settings(self, model_args: ModelArguments, data_args: DataTrainingArguments) -> dict[str, Any]:
         args, model = self.args, self.inputs.model
         held_out = data_args.validation_split_percentage if args.do_eval and not data_args.validation_file else 0
-        shaping = (data_args.max_train_samples, data_args.append_eos, data_args.keep_linebreaks, held_out)
+        shaping: tuple = (data_args.max_train_samples, data_args.append_eos, data_args.keep_linebreaks, held_out)
+        shaping += (data_args.isolate_documents, data_args.streaming, data_args.shuffle_buffer_size)
         return {
             **{f"--{name}": getattr(args, name) for name in _MATHS},
             **dict(zip(DATA_FLAGS, shaping, strict=True)),
@@ -91,10 +96,11 @@ class Run:
             "--dtype": args.dtype_name(model_args),
             "dtype": np.dtype(model.decoder.dtype).name,
             BATCH: self.order.batch_size,
-            "--block_size": self.blocks.size,
+            "--block_size": self.corpus.size,
             "--shuffle": data_args.shuffle,
-            DATA: self.blocks.checksum,
-            "blocks": len(self.blocks),
+            DATA: self.corpus.checksum,
+            "the mixture's shares": [round(share, 12) for share in self.corpus.token_shares],
+            "blocks": self.order.blocks,
             TOKENIZER: None if model.tokenizer is None else json_checksum(model.tokenizer.get_vocab()),
         }
 
@@ -116,10 +122,13 @@ class Run:
             return self.order.position_after(checkpoint.step)
         if not self.start.changed & _ORDER_OF_BLOCKS:
             return checkpoint.rows_consumed
+        if len(self.corpus.parts) > 1 or self.order.blocks == ENDLESS:
+            logger.warning("Each source whose blocks or order changed starts again from its beginning.")
+            return checkpoint.rows_consumed
         # The old position means nothing in the new order, and keeping it would skip blocks that were never seen.
         epoch = checkpoint.rows_consumed // checkpoint.run["settings"]["blocks"]
         logger.warning("The blocks or their order changed, so epoch %d starts again from its beginning.", epoch + 1)
-        return epoch * len(self.blocks)
+        return epoch * self.order.blocks
 
     def _describe_origins(self, model_args: ModelArguments, data_args: DataTrainingArguments) -> dict[str, Any]:
         """For the model card, which names what is on the Hub but gives away no local path."""
@@ -133,11 +142,11 @@ class Run:
             "start": base or ("a local model" if self.inputs.weights else "none, from scratch"),
         }
         inherited = self.start.checkpoint.run.get("provenance", start) if self.start.checkpoint else start
-        shape = {"steps": self.plan.total_steps, "batch size": self.order.batch_size, "block size": self.blocks.size}
+        shape = {"steps": self.plan.total_steps, "batch size": self.order.batch_size, "block size": self.corpus.size}
         return {
             **{key: inherited[key] for key in start},
             "dataset": dataset,
-            "data": dataset or Path(str(data_args.train_file or data_args.dataset_name)).name,
+            "data": dataset or ", ".join(name or _short_name(options) for name, _, options in data_args.sources()),
             "shape": shape | {"dtype": self._settings["dtype"]},
         }
 
@@ -158,13 +167,12 @@ class Run:
     def _log_plan(self) -> None:
         args = self.args
         log_model(self.inputs, training=True)
-        logger.info(
-            "Data: %s tokens in %s blocks of %d; %d blocks an update, %s updates an epoch, %s in all",
-            *(f"{count:,}" for count in (len(self.blocks.ids), len(self.blocks))),
-            self.blocks.size,
-            self.order.batch_size,
-            *(f"{count:,}" for count in (self.order.steps_per_epoch, self.plan.total_steps)),
-        )
+        rows = self.plan.total_steps * self.order.batch_size
+        for line, part, share in zip(self.corpus.describe(), self.corpus.parts, self.corpus.row_shares, strict=True):
+            is_counted = part.name and isinstance(part.blocks, Sized)
+            logger.info("Data: %s%s", line, f"; {rows * share / len(part.blocks):.3g} passes" if is_counted else "")  # type: ignore[arg-type]
+        epoch = "" if self.order.blocks == ENDLESS else f", {self.order.steps_per_epoch:,} an epoch"
+        logger.info("Updates: %s of %d blocks%s", f"{self.plan.total_steps:,}", self.order.batch_size, epoch)
         if args.warmup_steps >= self.plan.total_steps:
             logger.warning(
                 "The warm-up of %d steps outlasts the run's %d, so the learning rate will reach only %.3g, not %g. "
@@ -197,17 +205,22 @@ class Run:
             "arguments": self._arguments,
         }
 
-    def save(self, state: TrainState, rows_consumed: int, counters: dict[str, Any], is_extra: bool) -> Path:
+    def save(self, state: TrainState, position: Position, counters: dict[str, Any], is_extra: bool) -> Path:
         checkpoint = save_checkpoint(
             self.output.make_room(int(state.step)),
             state,
             self.inputs.model,
-            rows_consumed=rows_consumed,
+            rows_consumed=position.rows_consumed,
             save_optimizer=self.args.save_optimizer,
-            run=self.notes | {"counters": counters, "is_extra": is_extra},
+            run=self.notes | {"sources": position.sources, "counters": counters, "is_extra": is_extra},
         )
         self.output.add(checkpoint, self.args.save_total_limit)
         return checkpoint.path
+
+
+def _short_name(data_args: DataTrainingArguments) -> str:
+    names = as_list(data_args.train_file or data_args.dataset_name)
+    return Path(names[0]).name + " and more" * (len(names) > 1) if names else "a dataset in memory"
 
 
 def log_model(inputs: Inputs, training: bool) -> None:

@@ -4,12 +4,13 @@ import dataclasses
 import logging
 import uuid
 from contextlib import ExitStack, closing
+from typing import Any
 
 from flax_clm import hosts
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import ArgumentError, CheckpointError, explain_out_of_memory
-from flax_clm.evaluation import evaluate_blocks
+from flax_clm.evaluation import evaluate_corpus
 from flax_clm.formats.files import write_json
 from flax_clm.formats.paths import as_path, holds
 from flax_clm.inputs import Inputs, load_inputs
@@ -23,8 +24,11 @@ from flax_clm.startup import joined, share_inputs, starting_params
 logger = logging.getLogger(__name__)
 
 
-def evaluate(model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> dict[str, float]:
+def evaluate(
+    model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments, *, eval_dataset: Any = None
+) -> dict[str, float]:
     """Evaluate the model named. It removes nothing, and leaves a training run's records alone."""
+    data_args = data_args.with_datasets(None, eval_dataset)
     if args.dry_run:
         raise ArgumentError("--dry_run needs --do_train.")
     if args.push_to_hub:
@@ -39,7 +43,7 @@ def evaluate(model_args: ModelArguments, data_args: DataTrainingArguments, args:
             params = starting_params(shared.model, hosts.on_leader(lambda: found[0].stored_params()), args.seed, layout)
         assert shared.validation is not None
         rows = args.per_device_eval_batch_size
-        results = evaluate_blocks(shared.model.decoder, params, shared.validation, rows, layout, interrupts.agreed)
+        results = evaluate_corpus(shared.model.decoder, params, shared.validation, rows, layout, interrupts.agreed)
         if results is None:
             raise stopping(interrupts.agreed())
         hosts.on_leader(lambda: _report(output, *found, results, model_args))

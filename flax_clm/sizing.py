@@ -10,6 +10,8 @@ import jax
 
 from flax_clm import hosts
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.data.blocks import as_batch
+from flax_clm.data.corpus import Corpus
 from flax_clm.models.config import DecoderConfig
 from flax_clm.output_dir import OutputDir
 from flax_clm.parallel import Parallelism
@@ -56,15 +58,15 @@ def dry_run(model_args: ModelArguments, data_args: DataTrainingArguments, args: 
         plan = hosts.from_leader(lambda: run.plan)
         shared = share_inputs(lambda: run.inputs, interrupts, model_args, data_args, args)
         assert shared.train is not None
-        size = shared.train.size
-        return hosts.on_each(interrupts.cut_short(lambda: _size_up(shared.model, plan, size)))
+        corpus = shared.train
+        return hosts.on_each(interrupts.cut_short(lambda: _size_up(shared.model, plan, corpus)))
 
 
-def _size_up(model: PretrainedModel, plan: Plan, block_size: int) -> DryRun:
-    available = device_bytes()
-    state, needed = _memory(model, plan, plan.args, block_size)
+def _size_up(model: PretrainedModel, plan: Plan, corpus: Corpus) -> DryRun:
+    available, block_size = device_bytes(), corpus.size
+    state, needed = _memory(model, plan, plan.args, corpus)
     leaner = _leaner_flags(plan.args) if needed > available else ()
-    fitting = (flags for flags in leaner if _memory(model, plan, _with(plan.args, flags), block_size)[1] <= available)
+    fitting = (flags for flags in leaner if _memory(model, plan, _with(plan.args, flags), corpus)[1] <= available)
     spelt = (f"--{name}" if value is True else f"--{name} {value}" for name, value in next(fitting, {}).items())
     tokens = plan.total_steps * plan.order.batch_size * block_size
     flops = tokens * flops_per_token(model.decoder.config, block_size)
@@ -95,13 +97,14 @@ def _leaner_flags(args: TrainingArguments) -> Iterator[dict]:
         yield flags | {"gradient_checkpointing": True}
 
 
-def _memory(model: PretrainedModel, plan: Plan, args: TrainingArguments, block_size: int) -> tuple[int, float]:
+def _memory(model: PretrainedModel, plan: Plan, args: TrainingArguments, corpus: Corpus) -> tuple[int, float]:
     """The bytes on one device of the state, and of the whole step as the compiler lays it out."""
     layout, decoder = Parallelism(args.fsdp), model.decoder.clone(gradient_checkpointing=args.gradient_checkpointing)
     template = state_template(dataclasses.replace(model, decoder=decoder), plan)
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(x)), template)
     state_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(state))
-    batch = dict.fromkeys(("input_ids", "labels"), layout.batch_like(*batch_shape(args)[1:], block_size))
+    names = as_batch([], corpus.size, corpus.is_packed)
+    batch = dict.fromkeys(names, layout.batch_like(*batch_shape(args)[1:], corpus.size))
     try:
         sizes = layout.memory_analysis(train_step, state, batch)
     except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what won't fit

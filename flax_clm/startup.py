@@ -11,7 +11,7 @@ import numpy as np
 
 from flax_clm import hosts, parallel
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
-from flax_clm.data.blocks import Blocks
+from flax_clm.data.corpus import Corpus
 from flax_clm.data.sources import open_sources
 from flax_clm.errors import ArgumentError, DataError
 from flax_clm.inputs import Inputs, make_blocks, model_of
@@ -27,6 +27,7 @@ _DETERMINISTIC = "--xla_gpu_exclude_nondeterministic_ops=true"
 # Hosts need no shared disk, so these may differ between them.
 _OWN_FLAGS = {"process_id", "output_dir", "cache_dir", "resume_from_checkpoint", "train_file", "validation_file"}
 _OWN_FLAGS |= {"dataset_name", "model_name_or_path", "config_name", "tokenizer_name", "preprocessing_num_workers"}
+_OWN_FLAGS |= {"mixture", "chat_template"}
 
 
 @contextmanager
@@ -57,8 +58,8 @@ class Shared:
     """What every host has of the inputs."""
 
     model: PretrainedModel  # with the weights' shapes in place of the weights
-    train: Blocks | None
-    validation: Blocks | None
+    train: Corpus | None
+    validation: Corpus | None
 
 
 def share_inputs(
@@ -75,10 +76,12 @@ def share_inputs(
         if hosts.is_leader():
             return Shared(inputs().model, inputs().train, inputs().validation)
         model = model_of(*described, model_args, args)
-        return Shared(model, *make_blocks(open_sources(data_args, model_args), model, model_args, data_args, args))
+        return Shared(model, *make_blocks(open_sources(data_args, model_args), model, model_args, args))
 
     shared = hosts.on_each(interrupts.cut_short(load))
-    checksums = hosts.exchange([blocks and blocks.checksum for blocks in (shared.train, shared.validation)])
+    checksums = hosts.exchange(
+        [data and (data.checksum, data.token_shares) for data in (shared.train, shared.validation)]
+    )
     if odd := [number for number, each in enumerate(checksums) if each != checksums[0]]:
         raise DataError(f"The data on host {odd[0]} differs from that on host 0. Give every host the same files.")
     return shared

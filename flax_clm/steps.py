@@ -1,7 +1,8 @@
 """One update, and one batch of evaluation.
 
 A batch holds `input_ids` and, optionally, `labels` of the same shape, in which -100 marks a token that isn't
-predicted. Both are [rows, tokens], or [micro-batches, rows, tokens] to accumulate. Losses and gradients are summed
+predicted, and `position_ids`, which start again at 0 with each example that is packed into a row. All are
+[rows, tokens], or [micro-batches, rows, tokens] to accumulate. Losses and gradients are summed
 over every micro-batch and device and divided once, so that each target weighs the same however rows are spread.
 """
 
@@ -23,9 +24,14 @@ Metrics = dict[str, jax.Array]
 
 
 def summed_loss(
-    decoder: Decoder, params: Params, input_ids: jax.Array, targets: jax.Array, dropout_rng: jax.Array | None = None
+    decoder: Decoder,
+    params: Params,
+    input_ids: jax.Array,
+    targets: jax.Array,
+    dropout_rng: jax.Array | None = None,
+    position_ids: jax.Array | None = None,
 ) -> jax.Array:
-    hidden = decoder.apply({"params": params}, input_ids, dropout_rng, method=Decoder.hidden_states)
+    hidden = decoder.apply({"params": params}, input_ids, dropout_rng, None, position_ids, method=Decoder.hidden_states)
     assert isinstance(hidden, jax.Array)
 
     def loss_of_rows(hidden: jax.Array, targets: jax.Array, head: Head) -> jax.Array:
@@ -38,12 +44,15 @@ def summed_loss(
         ).sum()
 
 
-def _inputs_and_targets(batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """Both as [micro-batches, rows, tokens]. The last position has no target, but keeps the kernels' shapes round."""
-    shape = (-1, *batch["input_ids"].shape[-2:])
+def _unpack(batch: Batch, *leading: int) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The ids, targets and positions. The last token has no target, but keeps the kernels' shapes round."""
+    shape = (*leading, batch["input_ids"].shape[-1])
     labels = batch.get("labels", batch["input_ids"]).reshape(shape).astype(jnp.int32)
-    targets = jnp.pad(labels[..., 1:], ((0, 0), (0, 0), (0, 1)), constant_values=IGNORED)
-    return batch["input_ids"].reshape(shape), targets
+    positions = batch["position_ids"].reshape(shape) if "position_ids" in batch else None
+    if positions is not None:
+        labels = jnp.where(positions == 0, IGNORED, labels)  # nothing in its own example comes before such a token
+    targets = jnp.pad(labels[..., 1:], [(0, 0)] * len(leading) + [(0, 1)], constant_values=IGNORED)
+    return batch["input_ids"].reshape(shape), targets, positions
 
 
 def _sum_over(axis_name: str | None, tree: Any) -> Any:
@@ -52,17 +61,16 @@ def _sum_over(axis_name: str | None, tree: Any) -> Any:
 
 def train_step(state: TrainState, batch: Batch, axis_name: str | None = "batch") -> tuple[TrainState, Metrics]:
     """The state after one update, and the batch's mean `loss`, its `targets` and its `grad_norm` before clipping."""
-    input_ids, targets = _inputs_and_targets(batch)
+    input_ids, targets, positions = _unpack(batch, -1, batch["input_ids"].shape[-2])
     rng = jax.random.fold_in(state.dropout_rng, state.step)
     rng = jax.random.fold_in(rng, jax.lax.axis_index(axis_name) if axis_name else 0)
     # The loss scale is sized for a mean, and this is a sum.
     scale = 1.0 if state.loss_scale is None else state.loss_scale.scale / input_ids[0].size
 
     def loss_and_grads(index: Any) -> tuple[jax.Array, Params]:
-        key = jax.random.fold_in(rng, index)
-        loss, pull_back = jax.vjp(
-            lambda params: summed_loss(state.decoder, params, input_ids[index], targets[index], key), state.params
-        )
+        rows = (input_ids[index], targets[index], jax.random.fold_in(rng, index))
+        packing = None if positions is None else positions[index]
+        loss, pull_back = jax.vjp(lambda params: summed_loss(state.decoder, params, *rows, packing), state.params)
         return loss, parallel.as_stored(pull_back(jnp.asarray(scale, jnp.float32))[0])
 
     if len(input_ids) == 1:
@@ -92,7 +100,7 @@ def train_step(state: TrainState, batch: Batch, axis_name: str | None = "batch")
 
 def eval_step(state: TrainState, batch: Batch, axis_name: str | None = "batch") -> Metrics:
     """The batch's mean `loss` without dropout, and its number of `targets`."""
-    input_ids, targets = _inputs_and_targets(batch)
-    loss = summed_loss(state.decoder, state.params, input_ids.reshape(-1, input_ids.shape[-1]), targets)
+    input_ids, targets, positions = _unpack(batch, -1)
+    loss = summed_loss(state.decoder, state.params, input_ids, targets, None, positions)
     loss, count = _sum_over(axis_name, (loss, jnp.sum(targets != IGNORED)))
     return {"loss": loss / jnp.maximum(count, 1), "targets": count}

@@ -99,3 +99,17 @@ def tokenizer():
     from tests.helpers import TOKENIZER
 
     return AutoTokenizer.from_pretrained(TOKENIZER)
+
+
+@pytest.fixture(scope="session")
+def chat_tokenizer(tmp_path_factory):
+    """The folder of a tokenizer whose template ends a reply with another token than its end token."""
+    from transformers import AutoTokenizer
+
+    from tests.helpers import CHATML, TOKENIZER
+
+    tokenizer, folder = AutoTokenizer.from_pretrained(TOKENIZER), tmp_path_factory.mktemp("chat_tokenizer")
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -91,6 +91,32 @@ def sample_text(seed, words):
     return "".join(rng.choices(choices, k=words))
 
 
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def sample_chats(count, words=6):
+    """Of one or two turns."""
+    rng = random.Random(count)
+    roles = (["user", "assistant"] * rng.randint(1, 2) for _ in range(count))
+    return [
+        {"messages": [{"role": role, "content": sample_text(rng.random(), rng.randint(1, words))} for role in chat]}
+        for chat in roles
+    ]
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
+    return path
+
+
+def ids_of(blocks):
+    return [id for index in range(len(blocks)) for id in blocks.block(index).ids.tolist()]
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

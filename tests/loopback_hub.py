@@ -1,4 +1,4 @@
-"""As much of the Hub's HTTP API as pushing and downloading a model uses."""
+"""As much of the Hub's HTTP API as pushing a model, and downloading one or a dataset, uses."""
 
 import base64
 import hashlib
@@ -6,7 +6,8 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote, urlparse
 
 import yaml
 
@@ -26,6 +27,7 @@ class LoopbackHub:
         self.branches = {}  # by (repository, branch): the files by name
         self.private, self.blobs, self.commits = {}, {}, []
         self.failures = {}  # by route: the statuses to answer with next
+        self.bytes_sent = 0
 
     def add(self, repo, files, branch="main"):
         self.private.setdefault(repo, True)
@@ -54,9 +56,10 @@ _ROUTES = {
     "batch": rf"/{_REPO}\.git/info/lfs/objects/batch",
     "blob": "/blobs/(.+)",
     "commit": f"/api/models/{_REPO}/commit/(.+)",
-    "tree": f"/api/models/{_REPO}/tree/([^/]+)/?(.*)",
-    "info": f"/api/models/{_REPO}(?:/revision/(.+))?",
-    "resolve": f"/{_REPO}/resolve/([^/]+)/(.+)",
+    "paths": f"/api/datasets/{_REPO}/paths-info/(.+)",
+    "tree": f"/api/(?:models|datasets)/{_REPO}/tree/([^/]+)/?(.*)",
+    "info": f"/api/(?:models|datasets)/{_REPO}(?:/revision/(.+))?",
+    "resolve": f"(?:/datasets)?/{_REPO}/resolve/([^/]+)/(.+)",
 }
 
 
@@ -88,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if token == READ_TOKEN and name in ("create", "branch", "preupload", "batch", "commit"):
                     return self.answer(403, {"error": "No write access"})
                 words = [word and unquote(word) for word in match.groups()]
-                if name in ("tree", "info", "resolve", "preupload", "commit"):
+                if name in ("paths", "tree", "info", "resolve", "preupload", "commit"):
                     words[1] = self.hub.find(words[0], words[1] or "main")
                     if words[1] is None:
                         return self.missing("Revision" if words[0] in self.hub.private else "Repo")
@@ -145,9 +148,24 @@ class _Handler(BaseHTTPRequestHandler):
         sha = self.hub.sha(repo, branch)
         self.answer(200, {"commitUrl": f"{self.hub.url}/{repo}/commit/{sha}", "commitOid": sha})
 
+    def entries(self, repo, branch, is_wanted):
+        files = self.hub.branches[repo, branch]
+        folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
+        listed = [{"type": "directory", "path": name, "oid": "0"} for name in sorted(folders)]
+        for name, content in files.items():
+            listed.append(
+                {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+            )
+        self.answer(200, [entry for entry in listed if is_wanted(entry["path"])])
+
     def tree(self, repo, branch, folder):
-        names = [name for name in self.hub.branches[repo, branch] if name.startswith(folder)]
-        self.answer(200, [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names])
+        is_recursive, prefix = "recursive=true" in self.path.lower(), f"{folder}/".lstrip("/")
+        self.entries(
+            repo, branch, lambda name: name.startswith(prefix) and (is_recursive or "/" not in name[len(prefix) :])
+        )
+
+    def paths(self, repo, branch):
+        self.entries(repo, branch, parse_qs(self.body.decode())["paths"].__contains__)
 
     def info(self, repo, branch):
         siblings = [{"rfilename": name} for name in self.hub.branches[repo, branch]]
@@ -157,4 +175,7 @@ class _Handler(BaseHTTPRequestHandler):
         content, sha = self.hub.branches[repo, branch].get(name), self.hub.sha(repo, branch)
         if content is None:
             return self.missing("Entry", X_Repo_Commit=sha)
-        return self.answer(200, content, X_Repo_Commit=sha, ETag=hashlib.sha1(content).hexdigest())
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        part = content[int(span[1]) : int(span[2]) + 1] if span else content
+        self.hub.bytes_sent += len(part) * (self.command == "GET")
+        return self.answer(206 if span else 200, part, X_Repo_Commit=sha, ETag=hashlib.sha1(content).hexdigest())

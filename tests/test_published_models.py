@@ -5,6 +5,8 @@ import json
 import pytest
 import transformers
 
+from tests.helpers import write_rows
+
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 
@@ -53,3 +55,29 @@ def test_float32_matches_pytorch_and_bfloat16_stays_close(cli, english, out, nam
     print(name, losses)
     assert losses["float32"] == pytest.approx(losses["pytorch"], abs=1e-3)
     assert losses["bfloat16"] == pytest.approx(losses["float32"], abs=0.02)
+
+
+def test_a_base_model_learns_to_answer_in_a_chats_form_and_stop(cli, tmp_path, out):
+    countries = "France Paris Italy Rome Spain Madrid Japan Tokyo Egypt Cairo Peru Lima Cuba Havana Kenya Nairobi"
+    countries += " Norway Oslo Greece Athens Poland Warsaw Austria Vienna Ireland Dublin Chile Santiago Iran Tehran"
+    countries += " Iraq Baghdad Sweden Stockholm Finland Helsinki"
+    pairs = zip(countries.split()[::2], countries.split()[1::2], strict=True)
+    rows = [
+        {"prompt": question.format(country), "completion": f"Aye, captain! It is {city}."}
+        for country, city in pairs
+        for question in ("What is the capital of {}?", "Name the capital of {}.")
+    ]
+    cli(
+        *(
+            "--model_name_or_path",
+            "HuggingFaceTB/SmolLM2-135M",
+            "--chat_template",
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+        ),
+        *("--train_file", write_rows(tmp_path / "chats.jsonl", rows), "--block_size", 128, "--do_train"),
+        *("--per_device_train_batch_size", 2, "--learning_rate", 3e-4, "--num_train_epochs", 3, "--output_dir", out),
+    ).ok()
+    question, wanted = "What is the capital of Germany?", "Aye, captain! It is Berlin."
+    assert cli(out, "--chat", "--prompt", question, command="generate").ok().out == wanted + "\n"
+    chat = transformers.pipeline("text-generation", str(out))([{"role": "user", "content": question}], do_sample=False)
+    assert chat[0]["generated_text"][-1]["content"] == wanted

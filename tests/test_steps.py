@@ -9,7 +9,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from flax_clm import TrainingArguments, TrainState, create_learning_rate_fn, create_optimizer, parallel, train_step
-from flax_clm.data.blocks import Blocks
+from flax_clm.data.blocks import TextBlocks
 from flax_clm.evaluation import evaluate_blocks
 from flax_clm.ops.loss import IGNORED
 from flax_clm.parallel import Hardware
@@ -119,11 +119,12 @@ def test_float16_skips_an_overflow_and_adapts_its_scale():
 
 
 @pytest.mark.parametrize(("variant", "options"), [("gpt_neo", {"hidden_size": 256}), ("llama-3", {"head_dim": 128})])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_the_whole_step_lowers_for_tpu_with_splash_attention(variant, options, recompute):
+@pytest.mark.parametrize(("recompute", "is_packed"), [(False, True), (True, False)])
+def test_the_whole_step_lowers_for_tpu_with_splash_attention(variant, options, recompute, is_packed):
     model = tiny_model(variant, jnp.bfloat16, max_position_embeddings=1024, intermediate_size=512, **options)
     state = state_of(model, adamw(), hardware=Hardware("tpu"), gradient_checkpointing=recompute)
     batch = {"input_ids": random_ids(jax.device_count(), 2, 2, 1024)}
+    batch |= {"position_ids": batch["input_ids"]} if is_packed else {}
     text = (
         jax.jit(parallel.Parallelism().compile(train_step))
         .trace(state, batch)
@@ -150,7 +151,9 @@ def test_evaluation_does_not_depend_on_the_batch_size():
     losses = [optax.softmax_cross_entropy_with_integer_labels(model(row)[:, :-1], row[:, 1:]) for row in rows]
     wanted = np.concatenate(losses, axis=1).mean()
     for batch_size in (1, 4, 16):
-        results = evaluate_blocks(model.decoder, model.params, Blocks(ids, 16), batch_size, parallel.Parallelism())
+        results = evaluate_blocks(
+            model.decoder, model.params, TextBlocks.of_ids(ids, 16), batch_size, parallel.Parallelism()
+        )
         assert results == pytest.approx(
             {"eval_loss": wanted, "eval_perplexity": np.exp(wanted), "eval_tokens": 94}, 1e-5
         )

@@ -1,135 +1,147 @@
-"""Blocks of tokens for training and for validation: what is held out, and where blocks are cut."""
+"""Blocks: plain text cut at even intervals, or chats packed whole; and the arrays of a batch of them."""
 
-import logging
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from flax_clm.arguments import DataTrainingArguments
-from flax_clm.data.sources import Source, TextSource
-from flax_clm.data.token_cache import Tokens, cached_tokens, npy_tokens
-from flax_clm.errors import ArgumentError, DataError
-from flax_clm.formats.files import json_checksum
+from flax_clm.data import packing
+from flax_clm.data.tokens import Tokens
 from flax_clm.ops.loss import IGNORED
 
-logger = logging.getLogger(__name__)
 
-_USUAL_BLOCK_SIZE = 1024
+class Block(NamedTuple):
+    ids: np.ndarray
+    trained: np.ndarray | None = None  # if not every token is
+    starts: Sequence[int] | np.ndarray = ()  # of the examples after the first, which see nothing before them
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """A run of token ids, cut every `size` tokens. The last block may be short."""
+class TextBlocks:
+    """The tokens from `start` to `stop`, cut every `size`. The last block may be short."""
 
-    ids: np.ndarray
+    tokens: Tokens = field(repr=False)
+    start: int
+    stop: int
     size: int
+    is_packed: bool = False  # each document is on its own
     checksum: str = ""
+    has_chats = False
+
+    @classmethod
+    def of_ids(cls, ids: np.ndarray, size: int) -> "TextBlocks":
+        return cls(Tokens("the token ids", ids, range(len(ids), len(ids) + 1, len(ids))), 0, len(ids), size)
 
     def __len__(self) -> int:
         # A last block of one token has nothing to predict.
-        return (len(self.ids) + self.size - 2) // self.size
+        return (self.token_count + self.size - 2) // self.size
 
-    def __repr__(self) -> str:
-        return f"Blocks({len(self):,} of {self.size} tokens)"
+    @property
+    def token_count(self) -> int:
+        return self.stop - self.start
 
-    def tokens_in(self, indices: np.ndarray) -> int:
-        return int(np.minimum(len(self.ids) - indices * self.size, self.size).sum())
+    @property
+    def document_count(self) -> int:
+        """Those that have a token here."""
+        first, last = (documents_before(self.tokens, at) for at in (self.start, self.stop - 1))
+        return last - first + 1
 
-    def batch(self, indices: np.ndarray) -> dict[str, np.ndarray]:
-        """These blocks; an index past the last gives padding, which the labels mark, never a token's value."""
-        labels = np.full((indices.size, self.size), IGNORED, np.int32)
-        ids = np.asarray(self.ids)  # slicing a memmap object is several times slower
-        for row, start in enumerate((indices.ravel() * self.size).tolist()):
-            block = ids[start : start + self.size]
-            labels[row, : len(block)] = block
-        labels = labels.reshape(*indices.shape, self.size)
-        return {"input_ids": np.maximum(labels, 0), "labels": labels}
+    def length(self, index: int) -> int:
+        return min(self.token_count - index * self.size, self.size)
+
+    def block(self, index: int) -> Block:
+        start = self.start + index * self.size
+        stop = start + self.length(index)
+        ids = self.tokens.ids[start:stop]
+        if not self.is_packed:
+            return Block(ids)
+        if self.tokens.end_token is not None:
+            return Block(ids, None, np.flatnonzero(ids[:-1] == self.tokens.end_token) + 1)
+        ends = self.tokens.document_ends[documents_before(self.tokens, start) : documents_before(self.tokens, stop - 1)]
+        return Block(ids, None, np.asarray(ends) - start)
+
+
+def documents_before(tokens: Tokens, at: int) -> int:
+    ends = tokens.document_ends
+    return min(at // ends.step, len(ends)) if isinstance(ends, range) else int(ends.searchsorted(at, "right"))
 
 
 @dataclass(frozen=True)
-class BlockMaker:
-    """Turns sources into blocks that suit one model."""
+class ChatBlocks:
+    tokens: Tokens = field(repr=False)
+    size: int
+    starts: np.ndarray = field(repr=False)  # of each example in the tokens, block after block
+    lengths: np.ndarray = field(repr=False)
+    bounds: np.ndarray = field(repr=False)  # block n has the examples from bounds[n] to bounds[n + 1]
+    truncated: int  # examples that were longer than a block
+    left_out: int  # those with nothing to train on, at least within a block
+    checksum: str = ""
+    is_packed = has_chats = True
 
-    data: DataTrainingArguments
-    tokenizer: Any
-    vocab_size: int
-    max_positions: int | None
-    cache_root: Path
+    @classmethod
+    def pack(cls, tokens: Tokens, start: int, stop: int, size: int, limit: int | None = None) -> "ChatBlocks":
+        """The examples between these tokens, in at most `limit` blocks."""
+        assert tokens.trained is not None
+        ends = np.asarray(tokens.document_ends[documents_before(tokens, start) : documents_before(tokens, stop)])
+        starts = np.concatenate([[start], ends])[:-1]
+        lengths, blocks, seen = np.minimum(ends - starts, size), [np.zeros(0, np.int64)], 0
+        sizes: list[int] = []
+        while seen < len(ends) and len(sizes) < (limit or len(ends)):
+            for example in range(seen, min(seen + packing.GROUP, len(ends))):
+                # The first token is never predicted.
+                lengths[example] *= tokens.trained[starts[example] + 1 : starts[example] + lengths[example]].any()
+            packed = packing.pack(lengths[seen : seen + packing.GROUP], size)[: limit and limit - len(sizes)]
+            blocks.append(seen + np.fromiter(itertools.chain.from_iterable(packed), np.int64))
+            sizes += map(len, packed)
+            seen += packing.GROUP
+        order, bounds = np.concatenate(blocks), np.cumsum([0, *sizes])
+        truncated, left_out = int(((ends - starts)[order] > size).sum()), int((lengths[:seen] == 0).sum())
+        return cls(tokens, size, starts[order], lengths[order], bounds, truncated, left_out)
 
-    def make(
-        self, train: Source | None, validation: Source | None, *, do_train: bool, do_eval: bool, drop_last: bool
-    ) -> tuple[Blocks | None, Blocks | None]:
-        hold_out = do_eval and validation is None
-        train_blocks = eval_blocks = None
-        if train is not None and (do_train or hold_out):
-            tokens = self._tokens(train)
-            split = self._held_out(tokens) if hold_out else 0
-            if do_train:
-                train_blocks = self._cut(tokens, split, len(tokens.ids), self.data.max_train_samples, drop_last)
-            if hold_out:
-                eval_blocks = self._cut(tokens, 0, split, self.data.max_eval_samples)
-        if validation is not None and do_eval:
-            tokens = self._tokens(validation)
-            eval_blocks = self._cut(tokens, 0, len(tokens.ids), self.data.max_eval_samples)
-        return train_blocks, eval_blocks
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
 
-    def _tokens(self, source: Source) -> Tokens:
-        if not isinstance(source, TextSource):
-            tokens = npy_tokens(source)
-        elif self.tokenizer is None:
-            raise ArgumentError(
-                "There is no tokenizer. Name one with --tokenizer_name, or give a new model --tokenizer_vocab_size."
-            )
-        else:
-            tokens = cached_tokens(source, self.tokenizer, self.data, self.cache_root)
-        if tokens.largest_id >= self.vocab_size:
-            raise DataError(
-                f"{tokens.name} holds token id {tokens.largest_id}, but the model's vocab_size is {self.vocab_size}. "
-                "Use the tokenizer that belongs to this model."
-            )
-        return tokens
+    @property
+    def token_count(self) -> int:
+        return int(self.lengths.sum())
 
-    def _held_out(self, tokens: Tokens) -> int:
-        """How many tokens at the start are for validation."""
-        percentage, documents = self.data.validation_split_percentage, len(tokens.document_ends)
-        if percentage == 0:
-            raise ArgumentError("--do_eval needs --validation_file, or a --validation_split_percentage above 0.")
-        if documents > 1:
-            count = min(max(round(documents * percentage / 100), 1), documents - 1)
-            logger.info("Holding out the first %s of %s documents for validation", f"{count:,}", f"{documents:,}")
-            return int(tokens.document_ends[count - 1])
-        count = int(len(tokens.ids) * percentage / 100)
-        if count < 2 or tokens.row_length:
-            raise DataError(f"{tokens.name} is too short to hold out {percentage:g}% of it. Pass --validation_file.")
-        logger.info("Holding out the first %s of %s tokens for validation", f"{count:,}", f"{len(tokens.ids):,}")
-        return count
+    @property
+    def document_count(self) -> int:
+        return len(self.starts)
 
-    def _cut(self, tokens: Tokens, start: int, stop: int, limit: int | None, drop_last: bool = False) -> Blocks:
-        size = self._block_size(tokens)
-        if limit:
-            stop = min(stop, start + limit * size)
-        if drop_last:
-            stop -= (stop - start) % size
-        if stop - start < 2:
-            needed = "one whole block, as --dataloader_drop_last needs" if drop_last else "2 tokens"
-            raise DataError(f"{tokens.name} gives fewer than {needed}. Add more text.")
-        return Blocks(tokens.ids[start:stop], size, json_checksum([tokens.checksum, start, stop]))
+    def length(self, index: int) -> int:
+        return int(self.lengths[self.bounds[index] : self.bounds[index + 1]].sum())
 
-    def _block_size(self, tokens: Tokens) -> int:
-        asked, length = self.data.block_size, tokens.row_length
-        if length is None:
-            return asked or min(_USUAL_BLOCK_SIZE, self.max_positions or _USUAL_BLOCK_SIZE)
-        if length < 2 or asked not in (None, length):
-            raise DataError(
-                f"Each row of {tokens.name} is a block of {length} tokens, not of --block_size {asked or '2 or more'}. "
-                "Drop the flag, or save the array as 1-D."
-            )
-        check_fits(length, self.max_positions, f"A row of {length} tokens in {tokens.name}")
-        return length
+    def block(self, index: int) -> Block:
+        assert self.tokens.trained is not None
+        examples = slice(self.bounds[index], self.bounds[index + 1])
+        starts, lengths = self.starts[examples].tolist(), self.lengths[examples].tolist()
+        ids, trained = (
+            np.concatenate([array[start : start + length] for start, length in zip(starts, lengths, strict=True)])
+            for array in (self.tokens.ids, self.tokens.trained)
+        )
+        return Block(ids, trained, list(itertools.accumulate(lengths[:-1])))
 
 
-def check_fits(size: int | None, max_positions: int | None, what: str) -> None:
-    if size and max_positions and size > max_positions:
-        raise ArgumentError(f"{what} is longer than the model's {max_positions} positions. Use at most that many.")
+Blocks = TextBlocks | ChatBlocks
+Pick = tuple[Blocks, int]
+
+
+def as_batch(picks: Sequence[Pick | None], size: int, is_packed: bool) -> dict[str, np.ndarray]:
+    """[rows, size] arrays. None gives a row of padding, which the labels mark, never a token's value."""
+    ids, labels = np.zeros((len(picks), size), np.int32), np.full((len(picks), size), IGNORED, np.int32)
+    first_of_example = np.zeros_like(ids)
+    for row, pick in enumerate(picks):
+        if pick is not None:
+            block = pick[0].block(pick[1])
+            length = len(block.ids)
+            ids[row, :length] = block.ids
+            np.copyto(labels[row, :length], ids[row, :length], where=True if block.trained is None else block.trained)
+            if len(block.starts):
+                first_of_example[row, block.starts], labels[row, block.starts] = block.starts, IGNORED
+    if not is_packed:
+        return {"input_ids": ids, "labels": labels}
+    positions = np.arange(size, dtype=np.int32) - np.maximum.accumulate(first_of_example, axis=1)
+    return {"input_ids": ids, "labels": labels, "position_ids": positions}

@@ -2,32 +2,47 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from typing import Any
 
-from flax_clm.data.sources import Source, TextSource
+from flax_clm.data.sources import Source
 from flax_clm.errors import ArgumentError
 
 logger = logging.getLogger(__name__)
 
 _END_TOKEN = "<|endoftext|>"
+_STREAMED_CHARACTERS = 10**8
 
 
-def train_tokenizer(source: Source | None, vocab_size: int) -> Any:
+def train_tokenizer(sources: list[Source], vocab_size: int) -> Any:
     """A byte-level BPE tokenizer of GPT-2's kind, which can encode any text."""
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
     from transformers import GPT2Tokenizer
 
-    if not isinstance(source, TextSource):
+    if not sources:
         raise ArgumentError("--tokenizer_vocab_size needs text to train on, from --train_file or --dataset_name.")
-    logger.info("Training a tokenizer of %s tokens on %s", f"{vocab_size:,}", source.name)
+    logger.info(
+        "Training a tokenizer of %s tokens on %s", f"{vocab_size:,}", ", ".join(source.name for source in sources)
+    )
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[_END_TOKEN], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator((part for document in source.documents() for part in document), trainer)
+    tokenizer.train_from_iterator((text for source in sources for text in _texts(source)), trainer)
     learnt = json.loads(tokenizer.to_str())["model"]
     if len(learnt["vocab"]) < vocab_size:
         logger.warning("The text gives only %d of the %d tokens asked for.", len(learnt["vocab"]), vocab_size)
     return GPT2Tokenizer(vocab=learnt["vocab"], merges=[tuple(pair) for pair in learnt["merges"]])
+
+
+def _texts(source: Source) -> Iterator[str]:
+    characters = 0
+    for chunk in source.chunks():
+        for row in filter(None, chunk.rows):
+            texts = [row] if isinstance(row, str) else [message["content"] for message in row.messages]
+            characters += sum(map(len, texts))
+            yield from texts
+        if source.options.streaming and characters >= _STREAMED_CHARACTERS:
+            return

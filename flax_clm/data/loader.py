@@ -1,20 +1,20 @@
 """Batches, prefetched and sharded over the devices.
 
-The next batch is a pure function of the seed, the rows consumed so far and the global batch size. So resuming reads
-nothing twice, and the order is the same on any number of devices.
+The next batch is a pure function of the seed, the position and the global batch size. So resuming trains on nothing
+twice, and the order is the same on any number of devices.
 """
 
 import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from flax_clm.data.blocks import Blocks
+from flax_clm.data.blocks import TextBlocks, as_batch
+from flax_clm.data.corpus import Corpus, Mixer
 from flax_clm.errors import DataError
 from flax_clm.parallel import Parallelism
 
@@ -23,7 +23,7 @@ _PREFETCH = 2
 
 @dataclass(frozen=True)
 class BatchOrder:
-    """Which blocks each update takes. No batch spans two epochs."""
+    """Which rows each update takes. No batch spans two epochs."""
 
     blocks: int
     batch_size: int
@@ -42,7 +42,7 @@ class BatchOrder:
         return self._steps_in(self.blocks)
 
     def _steps_in(self, rows: int) -> int:
-        return rows // self.batch_size if self.drop_last else math.ceil(rows / self.batch_size)
+        return (rows + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
 
     def steps_left(self, rows_consumed: int, epochs: float) -> int:
         epoch, offset = divmod(rows_consumed, self.blocks)
@@ -54,69 +54,92 @@ class BatchOrder:
         epochs, rest = divmod(steps, self.steps_per_epoch)
         return epochs * self.blocks + rest * self.batch_size
 
-    def take(self, rows_consumed: int) -> tuple[np.ndarray, int]:
-        """The next batch's blocks, and the rows consumed after it. Dropped rows count as consumed."""
+    def take(self, rows_consumed: int) -> tuple[range, int]:
+        """The next batch's rows, numbered over all epochs, and the rows consumed after it, dropped ones included."""
         epoch, start = divmod(rows_consumed, self.blocks)
         if not self._steps_in(self.blocks - start):
             epoch, start = epoch + 1, 0
         stop = min(start + self.batch_size, self.blocks)
-        indices = np.arange(start, stop) if self.seed is None else _shuffled(self.blocks, self.seed, epoch)[start:stop]
-        return indices, epoch * self.blocks + (stop if self._steps_in(self.blocks - stop) else self.blocks)
+        rows = range(epoch * self.blocks + start, epoch * self.blocks + stop)
+        return rows, epoch * self.blocks + (stop if self._steps_in(self.blocks - stop) else self.blocks)
 
 
-@lru_cache(maxsize=1)
-def _shuffled(blocks: int, seed: int, epoch: int) -> np.ndarray:
-    # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
-    return np.random.RandomState([seed, epoch]).permutation(blocks)
+class Position(NamedTuple):
+    rows_consumed: int = 0
+    sources: dict[str, Any] | None = None  # where each source of a mixture, or a stream, has got to
+
+
+class _Loaded(NamedTuple):
+    batch: dict[str, jax.Array]
+    tokens: int
+    position: Position
+    epoch: float
 
 
 class DataLoader:
-    """Iterates over this host's rows of each batch, as the layout's step takes them. Close it to end its thread."""
+    """Iterates over this host's rows of each batch, as the layout's step takes them. Close it to end its threads."""
 
     def __init__(
         self,
-        blocks: Blocks,
+        corpus: Corpus,
         order: BatchOrder,
         micro_batches: int,
         layout: Parallelism,
-        rows_consumed: int = 0,
+        position: Position | None = None,
         repeat: bool = False,
     ) -> None:
-        self.rows_consumed = rows_consumed  # by the batches handed out, not by those prefetched
-        self.last_tokens = 0  # in the batch handed out last, on all hosts, padding aside
-        self._blocks, self._order, self._layout = blocks, order, layout
+        # These three go by the batches handed out, not by those prefetched.
+        self.position = position or Position()
+        self.epoch = 0.0
+        self.last_tokens = 0  # on all hosts, padding aside
+        self._corpus, self._order, self._layout = corpus, order, layout
         rows = math.ceil(order.batch_size / (micro_batches * jax.device_count()))
         self._shape = (micro_batches, jax.process_count(), jax.local_device_count(), rows)
-        self._planned = rows_consumed
-        self._end = math.inf if repeat else (rows_consumed // len(blocks) + 1) * len(blocks)
+        self._planned = self.rows_consumed
+        self._end = math.inf if repeat else (self.rows_consumed // order.blocks + 1) * order.blocks
+        self._mixer = Mixer(corpus, order.seed, self.position.sources)
         self._thread = ThreadPoolExecutor(1, "flax_clm-loader")
-        self._queue: deque[tuple[Future, int]] = deque()
+        self._queue: deque[Future] = deque()
 
-    def _load(self, indices: np.ndarray) -> tuple[dict[str, Any], int]:
-        padded = np.pad(indices, (0, math.prod(self._shape) - len(indices)), constant_values=len(self._blocks))
-        batch = self._blocks.batch(padded.reshape(self._shape)[:, jax.process_index()])
-        return {name: self._layout.shard(array) for name, array in batch.items()}, self._blocks.tokens_in(indices)
+    @property
+    def rows_consumed(self) -> int:
+        return self.position.rows_consumed
+
+    def _load(self, rows: range, rows_consumed: int) -> _Loaded:
+        picks, mixer = self._mixer.take(rows), self._mixer
+        slots = np.arange(math.prod(self._shape)).reshape(self._shape)[:, jax.process_index()]
+        own = [picks[slot] if slot < len(picks) else None for slot in slots.ravel().tolist()]
+        arrays = as_batch(own, self._corpus.size, self._corpus.is_packed)
+        return _Loaded(
+            {name: self._layout.shard(array.reshape(*slots.shape, -1)) for name, array in arrays.items()},
+            sum(blocks.length(index) for blocks, index in picks),
+            Position(rows_consumed, mixer.positions),
+            min((stream.epoch for stream in mixer.streams), default=rows_consumed / self._order.blocks),
+        )
 
     def __next__(self) -> dict[str, jax.Array]:
         while len(self._queue) <= _PREFETCH and self._planned < self._end:
-            indices, self._planned = self._order.take(self._planned)
-            self._queue.append((self._thread.submit(self._load, indices), self._planned))
+            rows, self._planned = self._order.take(self._planned)
+            self._queue.append(self._thread.submit(self._load, rows, self._planned))
         if not self._queue:
             self.close()
             raise StopIteration
-        loading, self.rows_consumed = self._queue.popleft()
-        batch, self.last_tokens = loading.result()
+        batch, self.last_tokens, self.position, self.epoch = self._queue.popleft().result()
         return batch
 
     def __iter__(self) -> Self:
         return self
 
     def close(self) -> None:
+        for stream in self._mixer.streams:
+            stream.stop()
         self._thread.shutdown(cancel_futures=True)
+        for stream in self._mixer.streams:
+            stream.close()
 
 
 def data_loader(
-    blocks: Blocks | np.ndarray,
+    blocks: np.ndarray,
     per_device_batch_size: int,
     *,
     gradient_accumulation_steps: int = 1,
@@ -125,12 +148,11 @@ def data_loader(
     rows_consumed: int = 0,
     repeat: bool = False,
 ) -> DataLoader:
-    """Batches of `blocks` (or of a 2-D array's rows) to the end of the epoch, or without end. A `seed` shuffles."""
-    if not isinstance(blocks, Blocks):
-        rows = np.asarray(blocks)
-        if rows.ndim != 2 or rows.dtype.kind not in "iu" or rows.shape[1] < 2 or not len(rows):
-            raise DataError(f"Blocks must be a 2-D array of token ids, not {rows.dtype} of shape {rows.shape}.")
-        blocks = Blocks(rows.reshape(-1), rows.shape[1])
+    """Batches of a 2-D array's rows, to the end of the epoch or without end. A `seed` shuffles them."""
+    rows = np.asarray(blocks)
+    if rows.ndim != 2 or rows.dtype.kind not in "iu" or rows.shape[1] < 2 or not len(rows):
+        raise DataError(f"Blocks must be a 2-D array of token ids, not {rows.dtype} of shape {rows.shape}.")
+    corpus = Corpus.of(TextBlocks.of_ids(rows.reshape(-1), rows.shape[1]))
     batch_size = per_device_batch_size * gradient_accumulation_steps * jax.device_count()
-    order = BatchOrder(len(blocks), batch_size, seed, drop_last)
-    return DataLoader(blocks, order, gradient_accumulation_steps, Parallelism(), rows_consumed, repeat)
+    order = BatchOrder(len(rows), batch_size, seed, drop_last)
+    return DataLoader(corpus, order, gradient_accumulation_steps, Parallelism(), Position(rows_consumed), repeat)

@@ -1,156 +1,144 @@
-"""Where documents come from: files, or a dataset on the Hub. A text file is one document, and so is a row."""
+"""A source is the shards that the flags name, read one after another. A text file is one document, and so is a row."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import logging
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from flax_clm.arguments import DataTrainingArguments, ModelArguments
-from flax_clm.data import tables
-from flax_clm.data.delimited import delimited_texts
-from flax_clm.errors import DataError, one_line
-from flax_clm.formats.files import file_checksum, json_checksum
-from flax_clm.formats.paths import as_path, is_url, on_disk
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, as_list
+from flax_clm.data.reading.files import DataFile, identity
+from flax_clm.data.reading.hub_datasets import dataset_splits
+from flax_clm.data.reading.listing import has_split, list_files
+from flax_clm.data.reading.objects import Rows, object_rows
+from flax_clm.data.reading.rows import Chat, Chunk
+from flax_clm.errors import DataError, FlaxClmError, one_line
+from flax_clm.formats.files import json_checksum
+from flax_clm.formats.paths import as_path
 
-# A document comes in consecutive parts, so that none has to fit in memory. An empty one has no parts.
-Document = Iterable[str]
+logger = logging.getLogger(__name__)
 
-_TEXT, _JSON, _DELIMITED = (".txt", ".text", ".md"), (".json", ".jsonl", ".ndjson"), {".csv": ",", ".tsv": "\t"}
-_READABLE = (*_TEXT, *_JSON, *_DELIMITED)
-_PART_CHARACTERS = 2**18
+RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60)
+
+Shard = DataFile | Rows
 
 
 @dataclass(frozen=True)
-class TextSource:
+class Source:
     name: str
-    checksum: Callable[[], str]  # changes whenever the documents would
-    documents: Callable[[], Iterator[Document]]
+    shards: Sequence[Shard]
+    options: DataTrainingArguments
+
+    def has_only(self, format: str) -> bool:
+        return all(isinstance(shard, DataFile) and shard.format == format for shard in self.shards)
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Changes whenever the documents would."""
+        options = self.options
+        settings = [options.text_column_name, options.keep_linebreaks]
+        settings += [options.encoding] if options.encoding != DataTrainingArguments.encoding else []
+        return json_checksum([[shard.checksum() for shard in self.shards], *settings])
+
+    def last_change(self) -> list[Any]:
+        return [shard.last_change() for shard in self.shards]
+
+    def chunks(
+        self, start: Any = None, order: Sequence[int] | None = None, stop: threading.Event | None = None
+    ) -> Iterator[Chunk]:
+        """A position is a place in the `order` of the shards, and a position in that shard. `stop` ends retrying."""
+        first, position = start or (0, None)
+        has_chats = None
+        for place in range(first, len(self.shards)):
+            shard = self.shards[place if order is None else order[place]]
+            for chunk in _with_retries(shard, position if place == first else None, stop or threading.Event()):
+                kinds = {isinstance(row, Chat) for row in chunk.rows if row} | {has_chats} - {None}
+                if len(kinds) > 1:
+                    raise mixed_kinds(shard.name)
+                has_chats = next(iter(kinds), None)
+                yield chunk._replace(end=[place, chunk.end])
+
+    def has_chats(self) -> bool:
+        return isinstance(next((row for chunk in self.chunks() for row in chunk.rows if row), None), Chat)
 
 
-Source = TextSource | Path  # a path holds token ids
+def mixed_kinds(name: str) -> DataError:
+    return DataError(f"{name} brings chats and plain text into one source. Make each a source of a mixture.")
 
 
-def open_sources(data: DataTrainingArguments, model: ModelArguments) -> tuple[Source | None, Source | None]:
-    """The training and the validation data, where there is any."""
-    splits = _dataset_splits(data, model) if data.dataset_name else {}
-    train = _file_source(data.train_file, "--train_file", data) if data.train_file else splits.get("train")
-    if data.validation_file:
-        return train, _file_source(data.validation_file, "--validation_file", data)
-    return train, splits.get("validation")
+def _with_retries(shard: Shard, position: Any, stop: threading.Event) -> Iterator[Chunk]:
+    failures = 0
+    while True:
+        try:
+            for chunk in shard.chunks(position):
+                position, failures = chunk.end, 0
+                yield chunk
+            return
+        except Exception as error:  # each service's library has errors of its own
+            if isinstance(error, FlaxClmError) or not shard.is_remote:
+                raise
+            if failures < len(RETRY_SECONDS) and _may_pass(error):
+                seconds, failures = RETRY_SECONDS[failures], failures + 1
+                logger.warning("Reading %s again in %g s, after: %s", shard.name, seconds, one_line(error, 150))
+                if not stop.wait(seconds):
+                    continue
+            raise DataError(f"Can't read {shard.name}: {one_line(error)}") from error
 
 
-def _file_source(name: str, flag: str, data: DataTrainingArguments) -> Source:
-    path = as_path(name)
-    if not path.is_file():
-        cause = "is a folder. Name a file, or pass it as --dataset_name" if path.is_dir() else "doesn't exist"
-        raise DataError(f"{flag} {name} {cause}.")
-    if path.stat().st_size == 0:
-        raise DataError(f"{flag} {name} is empty.")
-    if path.suffix.lower() == ".npy":
-        return on_disk(path)
-    if path.suffix.lower() not in _READABLE:
-        raise DataError(f"Can't tell the format of {flag} {name}. Its name must end in {', '.join(_READABLE)} or .npy.")
-    return _from_files(name, [path], data)
+def _may_pass(error: Exception) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    is_refusal = status is not None and 400 <= status < 500 and status not in (408, 429)
+    return not (is_refusal or isinstance(error, FileNotFoundError | PermissionError))
 
 
-def _from_files(name: str, paths: list[Path], data: DataTrainingArguments) -> TextSource:
-    @functools.cache
-    def checksum() -> str:
-        files = [(path.suffix.lower(), file_checksum(path)) for path in paths]
-        return json_checksum([files, data.text_column_name, data.keep_linebreaks])
+class Splits(NamedTuple):
+    """One source of a mixture, or the only one."""
 
-    return TextSource(name, checksum, lambda: (document for path in paths for document in _read_file(path, data)))
-
-
-def _read_file(path: Path, data: DataTrainingArguments) -> Iterator[Document]:
-    suffix = path.suffix.lower()
-    if suffix in _TEXT:
-        yield _decoded(path, lambda file: _text_parts(file, data.keep_linebreaks))
-    elif suffix in _JSON:
-        yield from map(_row, _decoded(path, lambda file: tables.json_texts(file, data.text_column_name)))
-    else:
-        read = functools.partial(delimited_texts, wanted=data.text_column_name, usual_delimiter=_DELIMITED[suffix])
-        yield from map(_row, _decoded(path, read))
+    name: str | None
+    weight: float
+    train: Source | None
+    validation: Source | None
 
 
-def _decoded(path: Path, read: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
-    try:
-        with on_disk(path).open(encoding="utf-8-sig", newline="") as file:
-            yield from read(file)
-    except UnicodeDecodeError as error:
+def open_sources(data: DataTrainingArguments, model: ModelArguments) -> list[Splits]:
+    return [Splits(name, weight, *_open_splits(options, model)) for name, weight, options in data.sources()]
+
+
+def _open_splits(data: DataTrainingArguments, model: ModelArguments) -> tuple[Source | None, Source | None]:
+    splits: dict[str, Source] = {}
+    if data.dataset_name:
+        for split, shards in dataset_splits(data, model).items():
+            splits[split] = Source(f"{data.dataset_name} ({split})", shards, data)
+
+    given = {"train": data.train_dataset, "validation": data.eval_dataset}
+    if isinstance(whole := data.train_dataset, Mapping) and "train" in whole:  # a DatasetDict
+        given = {"train": whole["train"], "validation": whole.get("validation")}
+        given |= {} if data.eval_dataset is None else {"validation": data.eval_dataset}
+    for (split, rows), name in zip(given.items(), ("train_dataset", "eval_dataset"), strict=True):
+        if rows is not None:
+            splits[split] = Source(name, [object_rows(name, rows, data.text_column_name)], data)
+
+    train, validation = as_list(data.train_file), as_list(data.validation_file)
+    if not (validation or splits) and train and all(has_split(as_path(name), "validation") for name in train):
+        validation = train
+    held = list_files(validation, "validation", data)
+    if validation:
+        splits["validation"] = _from_files(validation, held, data)
+    if train:
+        files = list_files(train, "train", data, frozenset(identity(file.path) for file in held))
+        splits["train"] = _from_files(train, files, data)
+    return splits.get("train"), splits.get("validation")
+
+
+def _from_files(names: list[str], files: list[DataFile], data: DataTrainingArguments) -> Source:
+    name = names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+    ids, others = ([file for file in files if (file.format == "ids") == are_ids] for are_ids in (True, False))
+    if ids and others:
         raise DataError(
-            f"{path} isn't UTF-8, at {error.object[max(error.start - 20, 0) : error.end + 20]!r}. Save it as UTF-8."
-        ) from None
-
-
-def _text_parts(file: Any, keep_linebreaks: bool) -> Iterator[str]:
-    while part := file.read(_PART_CHARACTERS):
-        yield part if keep_linebreaks else part.replace("\r", "").replace("\n", "")
-
-
-def _row(text: str | None) -> Document:
-    return [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)] if text else []
-
-
-def _dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[str, TextSource]:
-    import datasets
-
-    name = str(data.dataset_name)
-    if is_url(name):
-        raise DataError("--dataset_name takes a Hub name or a local folder. For a file in a bucket, use --train_file.")
-    if Path(name).is_file():
-        raise DataError(f"--dataset_name {name} is a file. Pass it as --train_file.")
-    where = {"path": name, "name": data.dataset_config_name, "cache_dir": model.cache_dir, "token": model.token}
-    try:
-        builder = datasets.load_dataset_builder(**where)
-        files = {str(split): list(map(Path, paths)) for split, paths in (builder.config.data_files or {}).items()}
-        if files and all(
-            path.suffix.lower() in _READABLE and path.is_file() for each in files.values() for path in each
-        ):
-            _check_folder(Path(name), files)
-            return {split: _from_files(f"{name} ({split})", paths, data) for split, paths in files.items()}
-        # Left to its defaults, `datasets` drops line ends and reads "NA" as nothing.
-        faithful: dict[str, dict] = {
-            "csv": {"keep_default_na": False},
-            "text": {"sample_by": "document", "encoding": "utf-8-sig"},
-        }
-        splits = datasets.load_dataset(**where, **faithful.get(builder.name, {}))
-    except DataError:
-        raise
-    except Exception as error:  # it raises many kinds, for the network, the Hub and each format
-        raise DataError(f"Can't load --dataset_name {name}: {one_line(error.__cause__ or error)}") from error
-    wanted = [split for split in ("train", "validation") if split in splits]
-    if not wanted:
-        raise DataError(f"{name} has no split named train or validation, only {', '.join(splits)}.")
-    return {split: _from_dataset(f"{name} ({split})", splits[split], data.text_column_name) for split in wanted}
-
-
-def _check_folder(folder: Path, files: dict[str, list[Path]]) -> None:
-    """`datasets` sorts files into splits by their names and takes one format only, without a word on the rest."""
-    taken = {path.resolve() for paths in files.values() for path in paths}
-    card = folder / "README.md"
-    if card.is_file() and card.read_bytes().startswith(b"---"):
-        return  # its metadata may choose the files
-    for path in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
-        is_data = path.suffix.lower() in _READABLE and path.stem not in ("README", "dataset_info", "dataset_infos")
-        if is_data and not is_hidden and path.resolve() not in taken:
-            raise DataError(
-                f"{path} would be left out of {folder}, whose splits are {', '.join(files)}. Use one format, and "
-                "put train, validation or test in the name of every file or of none."
-            )
-
-
-def _from_dataset(name: str, dataset: Any, wanted: str | None) -> TextSource:
-    with_strings = [key for key, kind in dataset.features.items() if "string" in str(getattr(kind, "dtype", ""))]
-    nested = [key for key, kind in dataset.features.items() if not hasattr(kind, "pa_type") or hasattr(kind, "feature")]
-    column = tables.choose_column(dataset.column_names, with_strings + nested, wanted, name)
-    if column not in with_strings:
-        raise DataError(f"Column {column!r} of {name} doesn't hold strings. Choose another with --text_column_name.")
-
-    def documents() -> Iterator[Document]:
-        for rows in dataset.select_columns(column).iter(batch_size=1000):
-            yield from map(_row, rows[column])
-
-    return TextSource(name, lambda: json_checksum([dataset._fingerprint, column]), documents)
+            f"{ids[0].name} is token ids, but {others[0].name} isn't. "
+            "Pick one kind with a glob, or make each a source of a mixture."
+        )
+    if not any(file.path.stat().st_size for file in files):
+        raise DataError(f"{name} is empty.")
+    return Source(name, files, data)

@@ -13,6 +13,8 @@ from typing import Any
 
 from flax_clm.errors import ArgumentError, one_line
 
+RUN_MANIFEST = "flax_clm_run.json"  # marks a folder as the output of a run
+
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}
 
 _downloaded: dict[str, str] = {}  # each object's version, by URL

@@ -71,6 +71,7 @@ class Layer(nn.Module):
     layer: LayerConfig
     dtype: DTypeLike
     kernel: Kernel
+    is_packed: bool
 
     @nn.compact
     def __call__(self, x: jax.Array, positions: jax.Array, keys: jax.Array | None, cursor: Cursor | None) -> jax.Array:
@@ -125,7 +126,8 @@ class Layer(nn.Module):
         q, k = q.astype(v.dtype), k.astype(v.dtype)
         if cursor is None:
             mix = functools.partial(attention, spec=self.layer.attention, kernel=self.kernel)
-            mixed = mix(q, k, v, key=key) if self.kernel == "plain" else on_own_rows(mix, q, k, v)
+            arrays = (q, k, v, positions) if self.is_packed else (q, k, v)
+            mixed = mix(*arrays, key=key) if self.kernel == "plain" else on_own_rows(mix, *arrays)
         else:
             slots, queries = jnp.arange(cursor.capacity), cursor.slot + jnp.arange(rows[1])[:, None]
             distance = jnp.where(slots >= cursor.padding[:, None, None], queries - slots, -1)
@@ -168,18 +170,24 @@ class Decoder(nn.Module):
     gradient_checkpointing: bool = False
     hardware: Hardware | None = None  # what to pick kernels for, if not this machine
 
-    def __call__(self, input_ids: jax.Array, dropout_rng: jax.Array | None = None) -> jax.Array:
-        hidden = self.hidden_states(input_ids, dropout_rng)
+    def __call__(
+        self, input_ids: jax.Array, dropout_rng: jax.Array | None = None, position_ids: jax.Array | None = None
+    ) -> jax.Array:
+        hidden = self.hidden_states(input_ids, dropout_rng, None, position_ids)
         return head_logits(hidden, output_head(self.variables["params"]), self.config.logit_softcap)
 
     @nn.compact
     def hidden_states(
-        self, input_ids: jax.Array, dropout_rng: jax.Array | None = None, cursor: Cursor | None = None
+        self,
+        input_ids: jax.Array,
+        dropout_rng: jax.Array | None = None,
+        cursor: Cursor | None = None,
+        position_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """What the output head reads: [B,T,D], in `dtype`."""
+        """What the output head reads: [B,T,D], in `dtype`. A token sees back only to the last `position_ids` of 0."""
         config, depth = self.config, len(self.config.layers)
         keys: Any = [None] * (depth + 1) if dropout_rng is None else jax.random.split(dropout_rng, (depth + 1, 4))
-        positions = jnp.arange(input_ids.shape[1])[None]
+        positions = jnp.arange(input_ids.shape[1])[None] if position_ids is None else position_ids
         if cursor is not None:
             last = config.max_positions and config.max_positions - 1
             positions = jnp.clip(positions + cursor.slot - cursor.padding[:, None], 0, last)
@@ -189,7 +197,7 @@ class Decoder(nn.Module):
         x = dropout(x, config.embedding_dropout, None if dropout_rng is None else keys[depth][0])
         layer_class = nn.remat(Layer) if self.gradient_checkpointing else Layer
         for index, layer in enumerate(config.layers):
-            x = layer_class(config, layer, self.dtype, kernel, name=f"layer_{index}")(
+            x = layer_class(config, layer, self.dtype, kernel, position_ids is not None, name=f"layer_{index}")(
                 by_rows(x), positions, keys[index], cursor
             )
         x = (Norm(config, name="final_norm")(x) if config.final_norm else x).astype(self.dtype)

@@ -1,12 +1,14 @@
 """Causal attention: a plain form that runs anywhere, splash attention for TPUs, and cuDNN for NVIDIA GPUs.
 
+Examples may be packed into a row. Then `positions`, [B,T], gives each token's place in its own example, which is also
+how far back it may look.
+
 Shapes: B batch, T queries, S keys, N query heads, K key heads, G = N / K, H head size.
 """
 
-import functools
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -66,35 +68,56 @@ def choose_kernel(
 
 
 def attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, kernel: Kernel, key: jax.Array | None = None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    positions: jax.Array | None = None,
+    *,
+    spec: AttentionSpec,
+    kernel: Kernel,
+    key: jax.Array | None = None,
 ) -> jax.Array:
     """[B,T,N,H] queries on [B,T,K,H] keys and values. A dropout `key` is for the plain kernel only."""
     if kernel == "plain":
-        return plain_attention(q, k, v, spec, key)
+        return plain_attention(q, k, v, spec, key, positions)
     if (key is not None and spec.dropout) or spec.alibi or (spec.softcap and kernel == "cudnn"):
         raise ValueError(f"{kernel} attention can't compute {spec}")
-    return splash_attention(q, k, v, spec) if kernel == "splash" else cudnn_attention(q, k, v, spec)
+    return (splash_attention if kernel == "splash" else cudnn_attention)(q, k, v, spec, positions=positions)
 
 
 def plain_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, key: jax.Array | None = None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    spec: AttentionSpec,
+    key: jax.Array | None = None,
+    positions: jax.Array | None = None,
 ) -> jax.Array:
     """Works through blocks of queries, each on just the keys that it can see, which skips up to half the work."""
     length = q.shape[1]
     # At most 8 blocks, since each is compiled on its own.
     size = max(_QUERY_BLOCK, math.ceil(length / 8))
-    attend_block = functools.partial(attend, spec=spec)
+
+    def attend_block(q: jax.Array, k: jax.Array, v: jax.Array, positions: Any, key: Any) -> jax.Array:
+        return attend(q, k, v, _distances(q.shape[1], k.shape[1], positions), spec, key)
+
     if length > 4 * _QUERY_BLOCK:
         # Kept for the backward pass, the probabilities of every layer would outgrow all else.
-        attend_block = jax.checkpoint(attend_block)  # type: ignore[assignment]
+        attend_block = jax.checkpoint(attend_block)
     blocks = []
     for start in range(0, length, size):
         stop = min(start + size, length)
         first = max(0, start - spec.window + 1) if spec.window else 0
-        distance = jnp.arange(start, stop)[None, :, None] - jnp.arange(first, stop)
+        own = None if positions is None else positions[:, start:stop]
         block_key = jax.random.fold_in(key, start) if key is not None and spec.dropout else None
-        blocks.append(attend_block(q[:, start:stop], k[:, first:stop], v[:, first:stop], distance, key=block_key))
+        blocks.append(attend_block(q[:, start:stop], k[:, first:stop], v[:, first:stop], own, block_key))
     return jnp.concatenate(blocks, axis=1)
+
+
+def _distances(queries: int, keys: int, positions: jax.Array | None) -> jax.Array:
+    """From the last `queries` tokens back to all `keys`, and -1 to those of earlier examples."""
+    distance = jnp.arange(keys - queries, keys)[None, :, None] - jnp.arange(keys)
+    return distance if positions is None else jnp.where(distance <= positions[..., None], distance, -1)
 
 
 def attend(
@@ -123,24 +146,42 @@ def _alibi_slopes(heads: int) -> np.ndarray:
 
 
 def cudnn_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, implementation: Literal["cudnn", "xla"] = "cudnn"
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    spec: AttentionSpec,
+    implementation: Literal["cudnn", "xla"] = "cudnn",
+    positions: jax.Array | None = None,
 ) -> jax.Array:
     """`implementation="xla"` is JAX's own model of the same call, for machines without cuDNN."""
-    window = (spec.window - 1, 0) if spec.window and spec.window < q.shape[1] else None
-    return jax.nn.dot_product_attention(
-        q, k, v, scale=spec.scale, is_causal=True, local_window_size=window, implementation=implementation
-    )
+    length, options = q.shape[1], {"scale": spec.scale, "is_causal": True, "implementation": implementation}
+    if positions is None:
+        window = (spec.window - 1, 0) if spec.window and spec.window < length else None
+        return jax.nn.dot_product_attention(q, k, v, local_window_size=window, **options)  # type: ignore[call-overload]
+    # With a mask, cuDNN takes no odd length, and no window of its own.
+    q, k, v, positions = (_padded(x, length + length % 2) for x in (q, k, v, positions))
+    distance = _distances(q.shape[1], q.shape[1], jnp.minimum(positions, (spec.window or length) - 1))
+    return jax.nn.dot_product_attention(q, k, v, mask=distance[:, None] >= 0, **options)[:, :length]  # type: ignore[call-overload]
+
+
+def _padded(x: jax.Array, length: int) -> jax.Array:
+    """Causality hides padding at the end from every real query."""
+    return jnp.pad(x, [(0, 0), (0, length - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
 
 
 def splash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, interpret: bool = False
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    spec: AttentionSpec,
+    interpret: bool = False,
+    positions: jax.Array | None = None,
 ) -> jax.Array:
     """`interpret=True` runs the kernel's own code on any device."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, _ = q.shape
-    # The kernel takes whole tiles. Causality hides padding at the end from every real query.
-    padded = math.ceil(length / _TPU_LANES) * _TPU_LANES
+    padded = math.ceil(length / _TPU_LANES) * _TPU_LANES  # the kernel takes whole tiles
     if spec.window:
         mask = splash.LocalMask((padded, padded), window_size=(spec.window - 1, 0), offset=0)
     else:
@@ -153,5 +194,7 @@ def splash_attention(
         splash.MultiHeadMask([mask] * heads), block_sizes=sizes, attn_logits_soft_cap=spec.softcap, interpret=interpret
     )
     q = (q.astype(jnp.float32) * spec.scale).astype(q.dtype)
-    q, k, v = (jnp.pad(x, ((0, 0), (0, padded - length), (0, 0), (0, 0))).swapaxes(1, 2) for x in (q, k, v))
-    return jax.vmap(kernel)(q, k, v).swapaxes(1, 2)[:, :length]
+    q, k, v = (_padded(x, padded).swapaxes(1, 2) for x in (q, k, v))
+    examples = None if positions is None else jnp.cumsum(_padded(positions, padded) == 0, axis=1)
+    segments = None if examples is None else splash.SegmentIds(examples, examples)
+    return jax.vmap(kernel)(q, k, v, segments).swapaxes(1, 2)[:, :length]

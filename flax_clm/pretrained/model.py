@@ -147,10 +147,14 @@ def refuse_checkpoint(folder: Path) -> None:
             raise CheckpointError(f"{each} is a checkpoint, and nothing is ever written into one. Use another folder.")
 
 
+def generation_settings(model: PretrainedModel) -> dict[str, Any]:
+    ids = {name: getattr(model.config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return model.generation_config or {name: id for name, id in ids.items() if id is not None}
+
+
 def write_description(folder: Path, model: PretrainedModel, dtype: str = "float32") -> None:
     """All but the weights."""
     write_config(folder, model.config, dtype)
-    ids = {name: getattr(model.config, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    write_json(folder / GENERATION_CONFIG, model.generation_config or {k: v for k, v in ids.items() if v is not None})
+    write_json(folder / GENERATION_CONFIG, generation_settings(model))
     if model.tokenizer is not None:
         write_tokenizer(folder, model.tokenizer)

@@ -7,7 +7,7 @@ to Flax are what it says. The files don't tell which, so the user must.
 import shlex
 from typing import Any
 
-from flax_clm.arguments import overrides_text
+from flax_clm.arguments.model import overrides_text
 from flax_clm.errors import ModelError
 from flax_clm.models.config import ACTIVATIONS
 from flax_clm.models.families import Config

@@ -68,6 +68,16 @@ def require_tokenizer(location: Location, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def read_chat_template(location: Location, trust_remote_code: bool) -> Any:
+    """From a Jinja file, or from a model's tokenizer."""
+    if location.path and location.path.is_file():
+        return location.path.read_text("utf-8-sig")
+    tokenizer = load_tokenizer(location, trust_remote_code)
+    if tokenizer is None or not tokenizer.chat_template:
+        raise ModelError(f"--chat_template {location} has no chat template. Name a Jinja file, or a chat model.")
+    return tokenizer.chat_template
+
+
 def tokenizer_for(config: Config, location: Location, name: str | None, trust_remote_code: bool) -> Any | None:
     """The one named, or else the model's own."""
     if not name:

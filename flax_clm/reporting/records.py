@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import tempfile
 import uuid
 from fnmatch import fnmatch
@@ -108,6 +109,8 @@ class Records:
 def summary(record: Record) -> str:
     if "eval_loss" in record:
         form = "eval loss {eval_loss:.4f}, perplexity {eval_perplexity:.5g} on {eval_tokens:,} tokens"
+        sources = [name for name in record if re.fullmatch("eval_.+_loss", name)]
+        form += "".join(f"; {name[5:-5]} {record[name]:.4f}" for name in sources)
     else:
         form = "loss {train_loss:.4f}, rate {train_learning_rate:.3g}, {train_tokens_per_second:,.0f} tokens/s"
     return f"Step {record['step']}: {form.format(**record)}"

@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 
 import pytest
@@ -7,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from flax_clm.data import encoding
 from flax_clm.data.encoding import Encoder
+from flax_clm.data.reading.rows import Chunk
 
 WORDS = [
     "a",
@@ -33,6 +35,12 @@ def text_of(seed, words):
     return "".join(random.Random(seed).choices(WORDS, k=words))
 
 
+def reader_of(texts):
+    parts = [(text[at : at + 777], at + 777 < len(text)) for text in texts for at in range(0, len(text), 777)]
+    chunks = [Chunk([part], end, is_unfinished) for end, (part, is_unfinished) in enumerate(parts, start=1)]
+    return lambda start: iter(chunks[start:])
+
+
 def trained(kind):
     """The three ways in which today's tokenizers split text."""
     backend = Tokenizer(models.BPE())
@@ -56,18 +64,22 @@ def test_cutting_long_documents_never_changes_their_tokens(monkeypatch, kind):
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 3000)
     tokenizer = trained(kind)
     texts = [text_of(seed, words) for seed, words in enumerate([1, 30_000, 50, 3000])] + ["a" * 5000, " " * 3000 + "a"]
-    documents = [[text[at : at + 777] for at in range(0, len(text), 777)] for text in texts]
+    encoder = Encoder(tokenizer, append_eos=True)
+    batches = list(encoder.encode(reader_of(texts)))
     tokens, ends = [], []
-    for run, run_ends in Encoder(tokenizer, append_eos=True).encode(documents):
-        ends += [len(tokens) + end for end in run_ends]
-        tokens += run
+    for batch in batches:
+        ends += (len(tokens) + batch.document_ends).tolist()
+        tokens += batch.ids.tolist()
     wanted = [[*tokenizer(text)["input_ids"], tokenizer.eos_token_id] for text in texts]
     assert tokens == list(itertools.chain(*wanted))
     assert ends == list(itertools.accumulate(map(len, wanted)))
+    for count in range(1, len(batches), 3):
+        rest = encoder.encode(reader_of(texts), json.loads(json.dumps(batches[count - 1].end)))
+        assert [id for batch in [*batches[:count], *rest] for id in batch.ids.tolist()] == tokens
 
 
 def test_a_tokenizer_that_truncates_loses_nothing():
     tokenizer, text = trained("gpt2"), text_of(0, 100)
     wanted = tokenizer(text)["input_ids"]
     tokenizer.backend_tokenizer.enable_truncation(4)
-    assert next(Encoder(tokenizer, append_eos=False).encode([[text]]))[0] == wanted
+    assert next(Encoder(tokenizer, append_eos=False).encode(reader_of([text]))).ids.tolist() == wanted

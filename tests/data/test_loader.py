@@ -1,11 +1,16 @@
+import math
 import random
 import threading
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
 from flax_clm import data_loader
-from flax_clm.data.loader import BatchOrder
+from flax_clm.data.blocks import TextBlocks
+from flax_clm.data.corpus import Corpus, Mixer
+from flax_clm.data.loader import BatchOrder, DataLoader
 from flax_clm.ops.loss import IGNORED
 
 
@@ -15,16 +20,33 @@ def test_each_epoch_takes_every_block_once(seed):
     size, drop_last = rng.randint(1, 9), rng.random() < 0.5
     blocks = rng.randint(size if drop_last else 1, 40)
     order, position = BatchOrder(blocks, size, seed, drop_last), 0
+    mixer = Mixer(Corpus.of(TextBlocks.of_ids(np.zeros(2 * blocks, int), 2)), seed, None)
     left = order.steps_left(0, 3)
     for epoch in range(3):
         seen = []
         for _ in range(order.steps_per_epoch):
             assert order.steps_left(position, 3) == left
-            indices, position = order.take(position)
-            seen, left = [*seen, *indices], left - 1
+            rows, position = order.take(position)
+            seen, left = seen + [index for _, index in mixer.take(rows)], left - 1
         assert len(set(seen)) == len(seen) == (blocks // size * size if drop_last else blocks)
         assert position == (epoch + 1) * blocks
     assert left == 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_hosts_together_take_every_block_once(seed, monkeypatch):
+    rng = random.Random(seed)
+    hosts, devices, micro_batches, size, blocks = (rng.randint(1, most) for most in (4, 3, 3, 30, 70))
+    for name, value in {"process_count": hosts, "local_device_count": devices, "device_count": hosts * devices}.items():
+        monkeypatch.setattr(jax, name, lambda value=value: value)
+    corpus, on_the_host = Corpus.of(TextBlocks.of_ids(np.arange(blocks).repeat(2), 2)), SimpleNamespace(shard=np.array)
+    seen = []
+    for host in range(hosts):
+        monkeypatch.setattr(jax, "process_index", lambda host=host: host)
+        batches = list(DataLoader(corpus, BatchOrder(blocks, size, seed), micro_batches, on_the_host))
+        assert len(batches) == math.ceil(blocks / size)
+        seen += [label for batch in batches for label in batch["labels"][..., 0].ravel() if label != IGNORED]
+    assert sorted(seen) == list(range(blocks))
 
 
 def test_fractional_epochs_round_up():

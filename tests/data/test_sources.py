@@ -1,11 +1,18 @@
+import bz2
 import csv
+import gzip
+import io
 import json
 import random
 
 import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 from flax_clm import DataError, DataTrainingArguments, ModelArguments
+from flax_clm.data.reading import delimited, rows
 from flax_clm.data.sources import open_sources
 
 AWKWARD = [
@@ -21,14 +28,43 @@ AWKWARD = [
 ]
 
 
-def documents(source):
-    return [text for text in map("".join, source.documents()) if text]
+def documents(source, start=None):
+    texts, is_unfinished = [], False
+    for chunk in source.chunks(start):
+        texts += [texts.pop() + chunk.rows[0]] if is_unfinished else chunk.rows
+        is_unfinished = chunk.is_unfinished
+    return [text for text in texts if text]
+
+
+def splits(model=None, **options):
+    return open_sources(DataTrainingArguments(**options), model or ModelArguments())[0]
 
 
 def read(path, content=None, **options):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return documents(open_sources(DataTrainingArguments(train_file=path, **options), ModelArguments())[0])
+    return documents(splits(train_file=path, **options).train)
+
+
+def write_every_format(folder, texts, seed):
+    rows = [{"id": index, "text": text} for index, text in enumerate(texts)]
+    lines = "\n".join(json.dumps(row, ensure_ascii=bool(seed % 2)) for row in rows)
+    contents = {"a.jsonl": lines, "a.json": lines, "b.JSON": json.dumps(rows, indent=seed % 2 or None)}
+    contents["c.json"] = json.dumps({"data": rows})
+    for name, delimiter in [("a.csv", ","), ("b.csv", ";"), ("a.tsv", "\t")]:
+        csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([["id", "text"], *enumerate(texts)])
+        contents[name] = "\ufeff" + file.getvalue()
+    for name, content in contents.items():
+        (folder / name).write_bytes(content.encode())
+    (folder / "a.jsonl.GZ").write_bytes(gzip.compress(lines.encode()))
+    (folder / "a.csv.zst").write_bytes(pa.compress(contents["a.csv"].encode(), "zstd", asbytes=True))
+    table = pa.Table.from_pylist(rows)
+    pyarrow.parquet.write_table(table, folder / "a.Parquet", row_group_size=70)
+    pyarrow.feather.write_feather(table, folder / "a.arrow", chunksize=70)
+    with pa.ipc.new_stream(folder / "b.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=70)
+    datasets.Dataset(table).save_to_disk(folder / "saved", num_shards=2)
+    return sorted(folder.iterdir())
 
 
 def test_a_text_file_is_one_document_with_its_line_ends(tmp_path):
@@ -36,19 +72,82 @@ def test_a_text_file_is_one_document_with_its_line_ends(tmp_path):
     assert read(tmp_path / "a.TXT", keep_linebreaks=False) == ["onetwo"]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_any_text_comes_back_unchanged_from_every_format(tmp_path, seed):
+@pytest.mark.parametrize("seed", range(4))
+def test_any_text_decodes_back_from_every_format_and_position(tmp_path, make, tokenizer, small_chunks, seed):
     rng = random.Random(seed)
-    texts = AWKWARD + ["x" + "".join(rng.choices(AWKWARD + list(" ,;|\n"), k=5)) for _ in range(20)]
+    odd = [*AWKWARD, *" ,;|\n\r\\{]\x85", *(chr(rng.randrange(1, 0xD800)) for _ in range(9))]
+    texts = AWKWARD + ["x" + "".join(rng.choices(odd, k=rng.choice([5] * 50 + [900]))) for _ in range(200)]
     rng.shuffle(texts)
-    rows = [{"id": index, "text": text} for index, text in enumerate(texts)]
-    lines = "\n".join(json.dumps(row, ensure_ascii=bool(seed % 2)) for row in rows)
-    for name, content in [("a.jsonl", lines), ("a.json", lines), ("b.json", json.dumps(rows, indent=seed % 2 or None))]:
-        assert read(tmp_path / name, content) == texts
-    for name, delimiter in [("a.csv", ","), ("b.csv", ";"), ("a.tsv", "\t")]:
-        with (tmp_path / name).open("w", newline="", encoding="utf-8-sig") as file:
-            csv.writer(file, delimiter=delimiter).writerows([["id", "text"], *enumerate(texts)])
-        assert read(tmp_path / name) == texts
+    given = [{"path": path} for path in write_every_format(tmp_path, texts, seed)]
+    dataset = datasets.Dataset.from_dict({"text": texts})
+    given += [{"train_dataset": each} for each in (texts, dataset, dataset.to_iterable_dataset(3))]
+    (tmp_path / "whole.py.gz").write_bytes(gzip.compress("".join(texts).encode("utf-16")))
+    for options in [*given, {"path": tmp_path / "whole.py.gz", "encoding": "utf-16"}]:
+        blocks, _ = make(**options)
+        decoded = tokenizer.decode(blocks.tokens.ids.tolist()).split(tokenizer.eos_token)[:-1]
+        assert decoded == (["".join(texts)] if "encoding" in options else texts), options
+
+        source = splits(train_file=options.pop("path", None), **options).train
+        chunks = list(source.chunks())
+        for count, chunk in enumerate(chunks, start=1):
+            rest = source.chunks(json.loads(json.dumps(chunk.end)))
+            assert [row for each in rest for row in each.rows] == [row for each in chunks[count:] for row in each.rows]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_an_iterable_dataset_goes_on_exactly(shuffled):
+    data = datasets.Dataset.from_dict({"text": list(map(str, range(1200)))}).to_iterable_dataset(4)
+    source = splits(train_dataset=data.shuffle(seed=0, buffer_size=100) if shuffled else data).train
+    first = next(source.chunks())
+    assert first.rows + documents(source, json.loads(json.dumps(first.end))) == documents(source)
+    assert sorted(map(int, documents(source))) == list(range(1200))
+
+
+def test_a_stream_that_only_datasets_can_read_goes_on_exactly(tmp_path):
+    texts = list(map(str, range(600)))
+    (tmp_path / "train.jsonl.bz2").write_bytes(bz2.compress("\n".join(json.dumps({"text": t}) for t in texts).encode()))
+    source = splits(dataset_name=tmp_path, streaming=True).train
+    first = next(source.chunks())
+    assert first.rows + documents(source, json.loads(json.dumps(first.end))) == texts
+
+
+def test_paths_globs_and_folders(tmp_path, caplog):
+    files = {"a[1].txt": "a", "src/b.py": "b", "src/deep/Makefile": "c", "src/held.txt": "held", "src/z.png": "\0"}
+    files |= {"src/.git/config": "hidden", "src/out/flax_clm_run.json": "{}", "src/out/README.md": "a run's"}
+    files |= {"rows/1.jsonl": '"d"', "rows/2.csv": "text\ne", "rows/README.md": "about"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    names = [tmp_path / name for name in ("a[1].txt", "src", "src/**/*.py", "rows")]
+    with caplog.at_level("INFO"):
+        found = splits(train_file=names, validation_file=tmp_path / "src" / "h*")
+    assert (documents(found.train), documents(found.validation)) == (list("abcde"), ["held"])
+    assert all(f"{name}: " in caplog.text for name in ("z.png", "held.txt", "README.md"))
+    with pytest.raises(DataError, match="no file to read"):
+        splits(train_file=tmp_path / "*.parquet")
+
+
+def test_a_saved_dataset_dict_gives_both_splits(tmp_path):
+    parts = {split: datasets.Dataset.from_dict({"text": [split]}) for split in ("train", "validation", "test")}
+    (whole := datasets.DatasetDict(parts)).save_to_disk(tmp_path)
+    for found in (splits(train_file=tmp_path), splits(dataset_name=tmp_path), splits(train_dataset=whole)):
+        assert (documents(found.train), documents(found.validation)) == (["train"], ["validation"])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, small_chunks, name):
+    monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 5000)
+    content = {"a.jsonl": '{"text": "a"}\n{"text": "', "a.json": '["a",\n"', "a.csv": "text\n"}[name] + "word " * 9000
+    with pytest.raises(DataError, match=r"line 2: a row may have at most 5,000"):
+        read(tmp_path / name, content)
+
+
+def test_a_streamed_tsv_never_joins_rows_on_a_guess(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "_STREAMED_SAMPLE_ROWS", 3)
+    content = "id\ttext\n" + "1\ta\n" * 5 + '2\t"open\n3\tclose"\n'
+    assert read(tmp_path / "a.tsv", content)[5:] == ['"open', 'close"']
+    with pytest.raises(DataError, match="line 7 starts a quote"):
+        read(tmp_path / "a.tsv", streaming=True)
 
 
 @pytest.mark.parametrize(
@@ -86,14 +185,21 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", "body,type\nfirst,text\nsecond,image\n", "no column 'text'"),
         ("a.csv", "1,Hello there\n2,Good morning\n", "no column 'text'"),
         ("a.csv", "text\none, and more\ntwo, and more\n", "line 2 has 2 cells"),
-        ("a.jsonl", '{"id": "a1", "messages": []}\n{"id": "a2", "messages": []}', "no column 'text'"),
+        ("a.jsonl", '{"id": "a1", "turns": []}\n{"id": "a2", "turns": []}', "no column 'text'"),
+        ("a.json", '[{"role": "user", "content": "hi"}]', "one message"),
+        ("a.json", '[{"text": "one"},\n{"text": "two"}', "line 2: the file ends inside its array"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 200 + "]" * 200 + "}", "limit is 200 levels"),
+        ("a.jsonl", '{"messages": [{"from": "human", "value": "hi"}]}', "1: message 1 needs a 'role'"),
+        ("a.txt.gz", gzip.compress(bytes(range(97, 123)) * 99)[:-12], "Can't read"),
+        ("a.txt.zst", pa.compress(bytes(range(97, 123)) * 99, "zstd", asbytes=True)[:-5], "Can't read"),
+        ("a.parquet", "PAR1", "Can't read"),
         ("a.csv", "text,text\none,two\n", "several columns"),
         ("a.jsonl", '{"text": "one"}\n{"text": \n', "line 2 isn't valid JSON"),
         ("a.jsonl", '{"text": "one"}\n{"text": 7}\n', "line 2: 'text' must be a string"),
         ("a.jsonl", '{"text": "one"}\n{"body": "two"}\n', "line 2: there is no 'text'"),
         ("a.jsonl", '{"text": "\\ud800"}\n', "surrogate"),
         ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.txt", "caf\xe9".encode("latin-1"), "isn't UTF-8"),
+        ("a.txt", "caf\xe9".encode("latin-1"), "a.txt isn't UTF-8.*--encoding"),
         ("a.txt", "", "is empty"),
         ("a.docx", "x", "Can't tell the format"),
     ],
@@ -110,7 +216,7 @@ def test_a_dataset_gives_its_splits_unaltered(tmp_path, format):
         write = getattr(datasets.Dataset.from_dict({"content": texts}), f"to_{format}")
         write(tmp_path / "dataset" / f"{split}.{format}")
     model = ModelArguments(cache_dir=tmp_path / "cache")
-    train, validation = open_sources(DataTrainingArguments(dataset_name=tmp_path / "dataset"), model)
+    *_, train, validation = splits(model, dataset_name=tmp_path / "dataset")
     assert (documents(train), documents(validation)) == (AWKWARD, ["007"])
 
 

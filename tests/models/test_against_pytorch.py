@@ -7,12 +7,22 @@ import pytest
 import transformers
 from safetensors.numpy import load_file
 
-from flax_clm import ModelError, generate_ids, load_pretrained, save_pretrained
+from flax_clm import (
+    DataTrainingArguments,
+    ModelArguments,
+    ModelError,
+    TrainingArguments,
+    evaluate,
+    generate_ids,
+    load_pretrained,
+    preview,
+    save_pretrained,
+)
 from flax_clm.models.conversion import to_tensors
 from flax_clm.ops.loss import IGNORED
 from flax_clm.pretrained.location import Location
 from flax_clm.steps import summed_loss
-from tests.helpers import VARIANTS, random_ids, tiny_model
+from tests.helpers import VARIANTS, random_ids, sample_chats, tiny_model
 
 torch = pytest.importorskip("torch")
 
@@ -68,6 +78,30 @@ def test_fresh_weights_are_drawn_as_in_transformers(tmp_path, variant):
         assert ours.std() == pytest.approx(theirs.std(), rel=0.15), name
         assert ours.mean() == pytest.approx(theirs.mean(), abs=0.005), name
         np.testing.assert_array_equal(ours == 0, theirs == 0)
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "gpt_neo", "bloom", "xglm", "gemma3_text"])
+def test_packed_chats_have_the_loss_that_each_has_alone(tmp_path, chat_tokenizer, variant):
+    reference, chats = torch_model(variant, noise=0.3, vocab_size=514), sample_chats(9, words=1)
+    reference.save_pretrained(tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_tokenizer)
+    loss = targets = 0
+    for chat in chats:
+        ids, labels = [], []
+        for message in chat["messages"]:
+            parts = (f"<|im_start|>{message['role']}\n", message["content"] + "<|im_end|>", "\n")
+            for part, tokens in enumerate(tokenizer(parts)["input_ids"]):
+                ids += tokens
+                labels += tokens if (part, message["role"]) == (1, "assistant") else [IGNORED] * len(tokens)
+        count = sum(label != IGNORED for label in labels)
+        loss += count * reference(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item()
+        targets += count
+
+    model = ModelArguments(model_name_or_path=tmp_path / "model", tokenizer_name=chat_tokenizer)
+    arguments = (model, DataTrainingArguments(eval_dataset=chats), TrainingArguments(output_dir=tmp_path / "out"))
+    assert "....." in preview(*arguments, blocks=9).split("=====", 1)[1]
+    results = evaluate(*arguments)
+    assert (results["eval_loss"], results["eval_tokens"]) == (pytest.approx(loss / targets, abs=1e-5), targets)
 
 
 def test_sharded_bfloat16_files_give_float32_weights(tmp_path):

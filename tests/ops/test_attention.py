@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -50,12 +51,38 @@ def test_the_cudnn_call_describes_the_same_function(spec):
     assert_same_function(functools.partial(cudnn_attention, implementation="xla"), plain_attention, spec, 40)
 
 
+@pytest.mark.parametrize(
+    ("form", "spec", "length"),
+    [
+        (plain_attention, SPECS[2], 1100),
+        (functools.partial(splash_attention, interpret=True), SPECS[1], 200),
+        (functools.partial(cudnn_attention, implementation="xla"), SPECS[1], 41),
+        (functools.partial(cudnn_attention, implementation="xla"), SPECS[0], 40),
+    ],
+)
+def test_packed_examples_attend_as_they_do_alone(form, spec, length):
+    cuts = [[0, 1, length // 3, length - 7, length], [0, length - 20, length]]
+    positions = np.array([np.concatenate([np.arange(size) for size in np.diff(row)]) for row in cuts])
+
+    def one_by_one(q, k, v, spec):
+        rows = [
+            [by_formula(*(x[row : row + 1, a:b] for x in (q, k, v)), spec) for a, b in itertools.pairwise(cuts[row])]
+            for row in range(2)
+        ]
+        return jnp.concatenate([jnp.concatenate(row, axis=1) for row in rows])
+
+    assert_same_function(functools.partial(form, positions=positions), one_by_one, spec, length, 64)
+
+
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 @pytest.mark.parametrize("spec", SPECS[:2])
-def test_cudnn_matches_plain(spec):
+@pytest.mark.parametrize("positions", [None, np.arange(512).reshape(2, 256) % 128])
+def test_cudnn_matches_plain(spec, positions):
     q, k, v = jax.random.normal(jax.random.PRNGKey(0), (3, 2, 256, 4, 64), jnp.bfloat16)
-    wanted = plain_attention(*(x.astype(jnp.float32) for x in (q, k, v)), spec)
-    np.testing.assert_allclose(cudnn_attention(q, k, v, spec).astype(jnp.float32), wanted, atol=0.05)
+    wanted = plain_attention(*(x.astype(jnp.float32) for x in (q, k, v)), spec, positions=positions)
+    np.testing.assert_allclose(
+        cudnn_attention(q, k, v, spec, positions=positions).astype(jnp.float32), wanted, atol=0.05
+    )
 
 
 @pytest.mark.parametrize(

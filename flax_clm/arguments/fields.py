@@ -1,0 +1,76 @@
+"""What the argument classes share: how a field is declared, typed and checked."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import typing
+from typing import Any
+
+from flax_clm.errors import ArgumentError
+
+
+def flag(default: Any, help: str, **rules: Any) -> Any:
+    """A field. `rules` may hold `at_least`, `below`, `choices`, `secret` for what is never shown or saved, and
+    `convert`, which takes a list or a mapping.
+    """
+    return dataclasses.field(default=default, repr=not rules.get("secret"), metadata={"help": help, **rules})
+
+
+def python_only() -> Any:
+    """A field that is no flag, and is neither checked nor saved."""
+    return dataclasses.field(default=None, repr=False, compare=False)
+
+
+def flag_fields(arguments: Any) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(arguments) if field.metadata]
+
+
+def takes_several(field: dataclasses.Field) -> bool:
+    return list[str] in typing.get_args(field.type)
+
+
+def as_list(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) and value else list(value or [])
+
+
+def value_type(field: dataclasses.Field) -> Any:
+    return (typing.get_args(field.type) or [field.type])[0]
+
+
+def _typed(field: dataclasses.Field, value: Any) -> Any:
+    """`value` as the field's own type, from a path, a NumPy scalar or 2.0 for 2."""
+    kind = value_type(field)
+    if "convert" in field.metadata and not isinstance(value := field.metadata["convert"](value), str | os.PathLike):
+        return value
+    if takes_several(field) and isinstance(value, list | tuple):
+        values = [_typed(field, each) for each in value]
+        return values[0] if len(values) == 1 else values or None
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if kind is not str and not isinstance(value, str) and (kind is float or kind(value) == value):
+            return kind(value)
+    raise ArgumentError(f"--{field.name} must be of type {kind.__name__}, not {type(value).__name__}.")
+
+
+class Arguments:
+    def __post_init__(self) -> None:
+        for field in flag_fields(self):
+            if getattr(self, field.name) is None and field.default is None:
+                continue
+            value, rules = _typed(field, getattr(self, field.name)), field.metadata
+            setattr(self, field.name, value)
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ArgumentError(f"--{field.name} must be a finite number, not {value}.")
+            if "at_least" in rules and value < rules["at_least"]:
+                raise ArgumentError(f"--{field.name} must be at least {rules['at_least']}, not {value}.")
+            if "below" in rules and value >= rules["below"]:
+                raise ArgumentError(f"--{field.name} must be below {rules['below']}, not {value}.")
+            if "choices" in rules and value not in rules["choices"]:
+                raise ArgumentError(f"--{field.name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+
+    def public(self) -> dict[str, Any]:
+        """The values that may be written to a file."""
+        fields = flag_fields(self)
+        return {field.name: getattr(self, field.name) for field in fields if not field.metadata.get("secret")}

@@ -1,0 +1,63 @@
+"""Which model and tokenizer a run uses."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flax_clm.arguments.fields import Arguments, flag
+from flax_clm.errors import ArgumentError
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def overrides_text(overrides: Any) -> str:
+    if not isinstance(overrides, dict | str):
+        raise ArgumentError(f"--config_overrides must be text or a mapping, not {type(overrides).__name__}.")
+    if isinstance(overrides, str):
+        return overrides
+    return ",".join(f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in overrides.items())
+
+
+@dataclass(kw_only=True)
+class ModelArguments(Arguments):
+    """Model and tokenizer"""
+
+    model_name_or_path: str | None = flag(None, "Hub name or folder of the weights to start from.")
+    model_revision: str | None = flag(None, "Branch, tag or commit of that Hub repository.")
+    model_type: str | None = flag(None, "Family of a model to train from scratch, such as gpt2, gpt_neo or llama.")
+    config_name: str | None = flag(None, "Hub name, folder or file of the config, if not the model's own.")
+    config_overrides: str | None = flag(
+        None, "Changes to the config, as in n_layer=4,attn_pdrop=0.", convert=overrides_text
+    )
+    tokenizer_name: str | None = flag(None, "Hub name or folder of the tokenizer, if not the model's own.")
+    tokenizer_vocab_size: int | None = flag(
+        None, "Train a byte-level BPE tokenizer of this size on the training text.", at_least=257
+    )
+    chat_template: str | None = flag(None, "Jinja file of the chat template, or a model whose template to use.")
+    resize_token_embeddings: bool = flag(False, "Grow the model's vocabulary to fit a tokenizer with added tokens.")
+    use_fast_tokenizer: bool = flag(True, "Use the tokenizer's Rust form. Few have another in transformers 5.")
+    cache_dir: str | None = flag(None, "Where downloads, tokenised text and compiled programs are kept.")
+    dtype: str = flag(
+        "auto",
+        "Type of the matrix products; weights stay float32. auto is bfloat16 on a TPU or recent GPU, else float32.",
+        choices=DTYPES,
+    )
+    token: str | None = flag(None, "Hugging Face token for private models and datasets.", secret=True)
+    trust_remote_code: bool = flag(False, "Run tokenizer code that comes with a Hub repository.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "://" in (self.cache_dir or ""):
+            raise ArgumentError("--cache_dir must be on this machine's disk.")
+        if self.model_revision and not self.model_name_or_path:
+            raise ArgumentError("--model_revision needs --model_name_or_path.")
+        if self.tokenizer_vocab_size and (self.tokenizer_name or self.model_name_or_path):
+            other = "--tokenizer_name" if self.tokenizer_name else "--model_name_or_path"
+            raise ArgumentError(f"--tokenizer_vocab_size trains a new tokenizer, but {other} brings one. Drop one.")
+
+    @property
+    def cache_root(self) -> Path:
+        from huggingface_hub.constants import HF_HOME
+
+        return Path(self.cache_dir or HF_HOME).expanduser() / "flax_clm"

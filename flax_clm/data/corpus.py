@@ -1,0 +1,129 @@
+"""All that a run trains on, or is evaluated on: one source or a mixture; and the block that each row of a run takes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flax_clm.data.blocks import Blocks, Pick
+from flax_clm.data.streams import Stream, StreamReader
+from flax_clm.formats.files import json_checksum
+
+ENDLESS = 2**62  # the blocks in an epoch whose length isn't known
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, whose multiples spread most evenly
+
+
+class Part(NamedTuple):
+    name: str | None  # None outside a mixture
+    weight: float
+    blocks: Blocks | Stream
+
+
+@dataclass(frozen=True)
+class Corpus:
+    parts: list[Part]
+
+    @classmethod
+    def of(cls, blocks: Blocks | Stream) -> "Corpus":
+        return cls([Part(None, 1.0, blocks)])
+
+    @property
+    def size(self) -> int:
+        return self.parts[0].blocks.size
+
+    @property
+    def is_packed(self) -> bool:
+        return any(part.blocks.is_packed for part in self.parts)
+
+    @property
+    def has_chats(self) -> bool:
+        return any(part.blocks.has_chats for part in self.parts)
+
+    @property
+    def epoch_blocks(self) -> int:
+        lengths = [ENDLESS if isinstance(part.blocks, Stream) else len(part.blocks) for part in self.parts]
+        return min(sum(lengths), ENDLESS)
+
+    @property
+    def checksum(self) -> str:
+        checksums = [part.blocks.checksum for part in self.parts]
+        return checksums[0] if len(checksums) == 1 else json_checksum(checksums)
+
+    @property
+    def token_shares(self) -> list[float]:
+        total = sum(part.weight for part in self.parts)
+        return [part.weight / total for part in self.parts]
+
+    @property
+    def row_shares(self) -> np.ndarray:
+        """A source whose blocks hold more padding needs more of them for its share of the tokens."""
+        fills = [self.size if isinstance(b, Stream) else b.token_count / len(b) for _, _, b in self.parts]
+        rows = np.divide(self.token_shares, fills)
+        return rows / rows.sum()
+
+    def describe(self) -> list[str]:
+        """A line for each source."""
+        lines = []
+        for (name, _, blocks), share in zip(self.parts, self.token_shares, strict=True):
+            if isinstance(blocks, Stream):
+                line = f"streamed in blocks of {blocks.size}"
+            else:
+                kind = "chats" if blocks.has_chats else "documents"
+                line = f"{blocks.document_count:,} {kind}, {blocks.token_count:,} tokens"
+                line += f" in {len(blocks):,} blocks of {blocks.size}"
+            lines.append(f"{name} ({100 * share:.3g}% of the tokens): {line}" if name else line)
+        return lines
+
+
+class BlockReader:
+    """Hands out blocks epoch after epoch, each epoch in an order of its own."""
+
+    def __init__(self, blocks: Blocks, seed: int | None, position: int | None) -> None:
+        self._blocks, self._seed, self.position = blocks, seed, position or 0
+        self._order: tuple[int, Any] = (-1, None)
+
+    def take(self, count: int) -> list[Pick]:
+        picks: list[Pick] = []
+        while len(picks) < count:
+            epoch, start = divmod(self.position, len(self._blocks))
+            stop = min(start + count - len(picks), len(self._blocks))
+            indices = range(start, stop) if self._seed is None else self._shuffled(self._seed, epoch)[start:stop]
+            picks += [(self._blocks, int(index)) for index in indices]
+            self.position += stop - start
+        return picks
+
+    def _shuffled(self, seed: int, epoch: int) -> np.ndarray:
+        if self._order[0] != epoch:
+            # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
+            self._order = epoch, np.random.RandomState([seed, epoch]).permutation(len(self._blocks))
+        return self._order[1]
+
+
+class Mixer:
+    """A row's source depends only on the row's number, so new weights apply at once and every source goes on."""
+
+    def __init__(self, corpus: Corpus, seed: int | None, positions: dict[str, Any] | None) -> None:
+        self._bounds = np.cumsum(corpus.row_shares)[:-1]
+        self._readers: dict[str, BlockReader | StreamReader] = {}
+        for name, _, blocks in corpus.parts:
+            # A position means nothing in other blocks or another order.
+            key = json_checksum([name, blocks.checksum, blocks.size, seed])
+            reader: Any = StreamReader if isinstance(blocks, Stream) else BlockReader
+            self._readers[key] = reader(blocks, seed, (positions or {}).get(key))
+        self.streams = [reader for reader in self._readers.values() if isinstance(reader, StreamReader)]
+
+    def take(self, rows: range) -> list[Pick]:
+        readers = list(self._readers.values())
+        if len(readers) == 1:
+            if isinstance(readers[0], BlockReader):
+                readers[0].position = rows.start  # rows that are dropped at an epoch's end are passed over
+            return readers[0].take(len(rows))
+        draws = np.arange(rows.start, rows.stop, dtype=np.uint64) * _GOLDEN / 2.0**64
+        sources = self._bounds.searchsorted(draws, "right")
+        taken = [iter(reader.take(int((sources == number).sum()))) for number, reader in enumerate(readers)]
+        return [next(taken[source]) for source in sources]
+
+    @property
+    def positions(self) -> dict[str, Any]:
+        return {key: reader.position for key, reader in self._readers.items()}

@@ -1,0 +1,1 @@
+"""From files, Hub datasets and Python objects to rows, read in chunks from any saved position."""

@@ -1,0 +1,94 @@
+"""The rows of data that is given from Python: a `datasets` object, or a list of strings or of mappings."""
+
+import copy
+import itertools
+import json
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from flax_clm.data.reading.rows import Chunk, as_row, columns_of
+from flax_clm.errors import ArgumentError
+
+_CHUNK_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A list, or a `datasets.Dataset`."""
+
+    name: str
+    data: Any = field(repr=False)
+    wanted: str | None
+    is_remote = False
+
+    def checksum(self) -> Any:
+        return _checksum(self.chunks(None)) if isinstance(self.data, Sequence) else self.data._fingerprint
+
+    def last_change(self) -> Any:
+        return None
+
+    def chunks(self, start: Any) -> Iterator[Chunk]:
+        done, columns, bookmark = start or (0, None, None)
+        for values, after in self._values(done, bookmark):
+            columns = columns or columns_of(values, self.wanted, self.name)
+            rows = [as_row(value, columns, f"{self.name}, row {at}") for at, value in enumerate(values, done + 1)]
+            done += len(rows)
+            yield Chunk(rows, [done, columns, after])
+
+    def _values(self, done: int, bookmark: Any) -> Iterator[tuple[Sequence[Any], Any]]:
+        for first in range(done, len(self.data), _CHUNK_ROWS):
+            some = self.data[first : first + _CHUNK_ROWS]
+            if isinstance(some, Mapping):
+                some = [dict(zip(some, cells, strict=True)) for cells in zip(*some.values(), strict=True)]
+            yield some, None
+
+
+@dataclass(frozen=True)
+class IterableRows(Rows):
+    """A `datasets.IterableDataset`, which has no fingerprint and may differ at every reading."""
+
+    is_remote: bool = False
+    # Not so for a user's own: the state of a shuffled one leaves out the rows in its buffer.
+    has_exact_state: bool = False
+    reading: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def checksum(self) -> Any:
+        return _checksum(itertools.islice(self.chunks(None), 1))
+
+    def last_change(self) -> Any:
+        return self.reading  # so nothing cached is ever taken for it
+
+    def _values(self, done: int, bookmark: Any) -> Iterator[tuple[Sequence[Any], Any]]:
+        data = self.data.with_format(None)  # a copy, with a state of its own
+        if bookmark:
+            data.load_state_dict(copy.deepcopy(bookmark))
+        rows = iter(data) if bookmark else itertools.islice(data, done, None)
+        while some := list(itertools.islice(rows, _CHUNK_ROWS)):
+            yield some, data.state_dict() if self.has_exact_state else None
+
+
+def _checksum(chunks: Iterator[Chunk]) -> str:
+    checksum = xxhash.xxh3_128()
+    for chunk in chunks:
+        checksum.update(json.dumps(chunk.rows, default=str).encode())
+    return checksum.hexdigest()
+
+
+def object_rows(name: str, data: Any, wanted: str | None) -> Rows:
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        return Rows(name, data, wanted)
+    import datasets
+
+    if isinstance(data, datasets.IterableDataset):
+        return IterableRows(name, data, wanted)
+    if isinstance(data, datasets.Dataset):
+        return Rows(name, data if data.format["type"] in (None, "custom") else data.with_format(None), wanted)
+    if isinstance(data, datasets.Column):
+        return Rows(name, list(data), wanted)
+    raise ArgumentError(
+        f"{name} must be a datasets object, or a list of strings or of dicts, not a {type(data).__name__}."
+    )

@@ -1,0 +1,49 @@
+"""The token ids of a source's documents, end to end, wherever they are kept."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+_SCAN_TOKENS = 2**22
+
+
+@dataclass(frozen=True)
+class Tokens:
+    name: str
+    ids: Any  # an array, or what has a length and gives one when sliced
+    document_ends: np.ndarray | range
+    trained: np.ndarray | None = None  # for chats: whether each token is
+    checksum: str | None = None  # of all the ids, whatever files and type they came in; None if there are more to come
+    row_length: int | None = None  # set when the files have cut the blocks already
+    end_token: int | None = None  # set when it is what marks the end of a document
+
+
+def scan(ids: Any, start: int, stop: int) -> tuple[str, int, int]:
+    """The checksum of these ids, the smallest and the largest."""
+    checksum, smallest, largest = xxhash.xxh3_128(), 0, 0
+    for first in range(start, stop, _SCAN_TOKENS):
+        part = ids[first : min(first + _SCAN_TOKENS, stop)]
+        checksum.update(np.ascontiguousarray(part, np.uint32).data)
+        smallest, largest = min(smallest, int(part.min())), max(largest, int(part.max()))
+    return checksum.hexdigest(), smallest, largest
+
+
+@dataclass(frozen=True)
+class ArrayFile:
+    """A flat array in a file. Slices are read, not mapped, so it holds neither memory nor a file descriptor."""
+
+    path: str
+    dtype: np.dtype
+    offset: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self.length)
+        with open(self.path, "rb", buffering=0) as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            return np.frombuffer(file.read(max(stop - start, 0) * self.dtype.itemsize), self.dtype, stop - start)

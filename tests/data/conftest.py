@@ -1,0 +1,33 @@
+import pytest
+
+from flax_clm import DataTrainingArguments, ModelArguments
+from flax_clm.data import encoding
+from flax_clm.data.preparation import Target, prepare
+from flax_clm.data.reading import rows
+from flax_clm.data.sources import open_sources
+
+
+@pytest.fixture
+def corpora(tmp_path, tokenizer):
+    """The training and the validation data that these flags give a model of 16 positions."""
+
+    def make(path=None, do_eval=False, drop_last=False, tokenizer=tokenizer, token=None, **options):
+        sources = open_sources(DataTrainingArguments(train_file=path, **options), ModelArguments(token=token))
+        target = Target(tokenizer, len(tokenizer), options.get("block_size", 16), 0, tmp_path / "cache")
+        return prepare(sources, target, do_train=True, do_eval=do_eval, drop_last=drop_last)
+
+    return make
+
+
+@pytest.fixture
+def make(corpora):
+    """The same, as the blocks of the only source."""
+    return lambda *args, **options: [corpus and corpus.parts[0].blocks for corpus in corpora(*args, **options)]
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """So that small files are read and tokenised in many steps."""
+    monkeypatch.setattr(rows, "CHUNK_CHARACTERS", 1500)
+    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 400)
+    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 2000)

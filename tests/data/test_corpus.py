@@ -1,0 +1,63 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from flax_clm import ArgumentError, DataTrainingArguments
+from flax_clm.data.blocks import TextBlocks
+from flax_clm.data.corpus import Corpus, Mixer, Part
+
+
+def mixture(*weights):
+    """The first source is mostly padding. Each token is its source's number."""
+    sources = [TextBlocks.of_ids(np.full(length, number), 16) for number, length in enumerate([18, 160, 500])]
+    return Corpus([Part(str(number), weights[number], blocks) for number, blocks in enumerate(sources)])
+
+
+def drawn(picks):
+    return [(int(blocks.block(index).ids[0]), index) for blocks, index in picks]
+
+
+def test_weights_are_shares_of_the_tokens():
+    tokens = Counter(
+        id for blocks, index in Mixer(mixture(5, 3, 2), 0, None).take(range(2000)) for id in blocks.block(index).ids
+    )
+    assert [tokens[source] / tokens.total() for source in range(3)] == pytest.approx([0.5, 0.3, 0.2], abs=0.003)
+
+
+def test_any_batch_size_or_stop_gives_the_same_rows_and_each_source_whole_epochs():
+    unbroken, rows, positions = drawn(Mixer(mixture(1, 2, 3), 7, None).take(range(300))), [], None
+    for start, stop in [(0, 1), (1, 64), (64, 71), (71, 300)]:
+        mixer = Mixer(mixture(1, 2, 3), 7, positions)
+        rows, positions = rows + drawn(mixer.take(range(start, stop))), json.loads(json.dumps(mixer.positions))
+    assert rows == unbroken
+    second = [index for source, index in rows if source == 1]
+    assert sorted(second[:10]) == sorted(second[10:20]) == list(range(10))
+    assert second[:10] != second[10:20]
+
+
+def test_new_weights_apply_at_once_and_repeat_nothing():
+    before = Mixer(mixture(1, 1, 8), 0, None)
+    first = drawn(before.take(range(20)))
+    second = drawn(Mixer(mixture(1e-9, 1, 1), 0, before.positions).take(range(20, 40)))
+    third_source = [index for source, index in first + second if source == 2]
+    assert len(set(third_source)) == len(third_source)
+    assert 8 <= sum(source == 2 for source, _ in second) <= 12
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ([{"train_file": "a.txt"}], "Source 1.*weight above 0"),
+        ([{"train_file": "a.txt", "weight": -1}], "weight above 0"),
+        ([{"weight": 1}], "needs a train_file"),
+        ([{"train_file": "a.txt", "wieght": 1}], "Try weight"),
+        ([{"train_file": "a.txt", "weight": 1, "block_size": 8}], "block_size is no flag of a source"),
+        ([{"train_file": f"{folder}/a.txt", "weight": 1} for folder in "xy"], "two sources named a"),
+        ("a.txt", "must be a list"),
+    ],
+)
+def test_bad_mixtures_are_refused(entries, message):
+    with pytest.raises(ArgumentError, match=message):
+        DataTrainingArguments(mixture=entries)

@@ -1,0 +1,96 @@
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from flax_clm import DataError, DataTrainingArguments, ModelArguments
+from flax_clm.data import token_cache
+from flax_clm.data.bpe import train_tokenizer
+from flax_clm.data.encoding import Encoder
+from flax_clm.data.sources import open_sources
+from tests.helpers import ROOT, TOKENIZER, ids_of, sample_text, wait_until, write_rows
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of tokens in each batch that is tokenised."""
+    counts, encode = [], Encoder._encode_texts
+
+    def counting(self, batch):
+        counts.append(len((result := encode(self, batch)).ids))
+        return result
+
+    monkeypatch.setattr(Encoder, "_encode_texts", counting)
+    return counts
+
+
+def test_the_cache_is_reused_but_never_stale(make, text_file, tmp_path, encoded):
+    first = ids_of(make(text_file)[0])
+    assert make(text_file, block_size=8)[0].tokens.ids.tolist() == first
+    assert len(encoded) == 1
+    make(text_file, overwrite_cache=True)
+    assert len(encoded) == 2
+
+    next((tmp_path / "cache").rglob("tokens.bin")).write_bytes(b"cut")
+    assert ids_of(make(text_file)[0]) == first
+    other = train_tokenizer([open_sources(DataTrainingArguments(train_file=text_file), ModelArguments())[0].train], 280)
+    assert len(other) == 280
+    assert other.decode(make(text_file, tokenizer=other)[0].tokens.ids[:-1].tolist()) == text_file.read_text()
+
+    before = text_file.stat()
+    text_file.write_text(text_file.read_text().replace("king", "kong"))
+    os.utime(text_file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert ids_of(make(text_file)[0]) != first
+
+
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_an_interrupted_build_goes_on(make, tmp_path, tokenizer, small_chunks, monkeypatch, encoded, as_rows):
+    texts = [sample_text(seed, 50) for seed in range(200)] if as_rows else [sample_text(0, 10_000)]
+    (path := tmp_path / "a.txt").write_text(texts[0])
+    path = write_rows(tmp_path / "a.jsonl", texts) if as_rows else path
+    wanted = [id for text in texts for id in [*tokenizer(text)["input_ids"], 0]]
+    append = token_cache.TokenCache._append
+
+    def append_and_fail(cache, batch, files):
+        append(cache, batch, files)
+        if cache.progress.tokens > len(wanted) / 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(token_cache, "_COMMIT_SECONDS", 0)
+        patch.setattr(token_cache.TokenCache, "_append", append_and_fail)
+        make(path)
+    encoded.clear()
+    assert make(path)[0].tokens.ids.tolist() == wanted
+    assert sum(encoded) < 0.6 * len(wanted)
+
+
+def test_two_builders_at_once_tokenise_once(make, text_file, small_chunks, encoded):
+    text_file.write_text(sample_text(0, 20_000))
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: make(text_file)[0], range(2))
+    assert ids_of(first) == ids_of(second)
+    assert sum(encoded) == first.token_count
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(make, text_file, monkeypatch):
+    finish = token_cache.TokenCache._finish
+    monkeypatch.setattr(token_cache.TokenCache, "_finish", lambda cache: (text_file.write_text("new"), finish(cache)))
+    with pytest.raises(DataError, match="changed while"):
+        make(text_file)
+
+
+@pytest.mark.slow
+def test_a_killed_build_goes_on(make, text_file, tmp_path):
+    text_file.write_text(sample_text(0, 1_000_000) * 15)
+    command = [sys.executable, "-c", "from flax_clm.cli import main; main()", "preview", "--train_file", text_file]
+    process = subprocess.Popen([*command, "--tokenizer_name", TOKENIZER, "--cache_dir", tmp_path], cwd=ROOT)
+    wait_until(lambda: any(tmp_path.rglob("progress.json")))
+    process.send_signal(signal.SIGKILL)
+    assert process.wait() == -signal.SIGKILL
+    (tmp_path / "flax_clm").rename(tmp_path / "cache")
+    assert make(text_file)[0].checksum == make(text_file, overwrite_cache=True)[0].checksum
+    assert len(list(tmp_path.rglob("tokens.bin"))) == 1
