@@ -8,6 +8,7 @@ process of its own; its time starts once its libraries and tokenizer are loaded.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -144,7 +145,8 @@ def report_loading(tokenizer, folder: Path) -> None:
     reader.close()
 
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
+        with contextlib.suppress(ProcessLookupError):  # it has just ended
+            os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
     for name, corpus in corpora.items():
         print(f"On one core, the loader gives {time_loader(corpus) / 1e6:.0f} million tokens a second of {name}")
 

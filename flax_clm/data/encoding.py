@@ -1,14 +1,9 @@
-"""Documents to token ids, on all cores, in bounded memory, and from any saved bookmark.
-
-A long document is encoded in pieces, which must not change its tokens. So a cut is made only where the text before it
-encodes the same with and without what follows, and the next piece is encoded with that text in front, whose tokens
-are then dropped. That also suits tokenizers that mark the start of their input.
-"""
+"""Documents to token ids, on all cores, in bounded memory, and from any saved bookmark."""
 
 import copy
 import functools
 import itertools
-import re
+import os
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -19,18 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flax_clm.data.chats import Rendered, Template
+from flax_clm.data.cuts import Cutter
+from flax_clm.data.quick_bpe import QuickBpe
 from flax_clm.data.reading import rows as limits
 from flax_clm.data.reading.rows import Chat, Chunk
 from flax_clm.errors import DataError, ModelError
 from flax_clm.formats.files import json_checksum
 
-_PIECE_CHARACTERS = 2**14
 _BATCH_CHARACTERS = 2**20
 _BATCH_PIECES = 2**13
-_BATCHES_AHEAD = 2  # so that the tokenizer's threads have work while Python reads the next and stores the last
-_CONTEXT_CHARACTERS = 256
-_CUTS_TO_TRY = 32
-_WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
+_MOST_THREADS = 16  # by then, reading the rows takes longer
 
 
 class Bookmark(NamedTuple):
@@ -64,17 +57,19 @@ class _Batch:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, append_eos: bool) -> None:
-        self._tokenizer = tokenizer
-        self._backend = copy.deepcopy(tokenizer.backend_tokenizer) if tokenizer.is_fast else None
-        if self._backend:
+    def __init__(self, tokenizer: Any, append_eos: bool, workers: int | None = None) -> None:
+        if workers:
+            os.environ["RAYON_NUM_THREADS"] = str(workers)
+        self._tokenizer, self._workers = tokenizer, workers
+        self._backend = backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+        if backend and (backend.truncation or backend.padding or tokenizer.split_special_tokens):
             # Some tokenizer files come with these switched on.
-            self._backend.no_truncation()
-            self._backend.no_padding()
-            self._backend.encode_special_tokens = tokenizer.split_special_tokens
+            self._backend = backend = copy.deepcopy(backend)
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = tokenizer.split_special_tokens
+        self._cutter = Cutter(backend, self._encode_one)
         self.prefix, self.suffix = self._special_tokens()
-        if self._backend:
-            self._backend.post_processor = None  # it would trim the spaces off the offsets
         if append_eos and tokenizer.eos_token_id is None:
             raise ModelError("The tokenizer has no end token to put after each document. Pass --no_append_eos.")
         if append_eos and self.suffix[-1:] != [tokenizer.eos_token_id]:
@@ -86,6 +81,16 @@ class Encoder:
         if not self._backend:
             raise ModelError("Chats need a tokenizer that gives offsets, which this slow one doesn't.")
         return Template(self._tokenizer)
+
+    @functools.cached_property
+    def _quick(self) -> QuickBpe | None:
+        return QuickBpe.of(self._backend)
+
+    @functools.cached_property
+    def _backend_for_offsets(self) -> Any:
+        backend: Any = copy.deepcopy(self._backend)
+        backend.post_processor = None  # it would trim the spaces off them
+        return backend
 
     def _special_tokens(self) -> tuple[list[int], list[int]]:
         """What the tokenizer itself puts before and after a text, such as Llama's start token."""
@@ -113,30 +118,37 @@ class Encoder:
 
     def encode(self, read: Callable[[Any], Iterator[Chunk]], start: Any = None) -> Generator[Encoded, None, None]:
         """The tokens of the chunks that `read` gives from a position, a batch at a time. Empty rows are left out."""
-        with ThreadPoolExecutor(_BATCHES_AHEAD, "flax_clm-tokenizer") as threads:
+        # `tokenizers` spreads a batch over the cores itself, and needs only to have the next one ready.
+        count = min(self._workers or os.cpu_count() or 1, _MOST_THREADS) if self._quick else 2
+        with ThreadPoolExecutor(count, "flax_clm-tokenizer") as threads:
             pending: deque[Future] = deque()
-            for batch in self._batches(read, Bookmark(*start or ())):
-                pending.append(threads.submit(self._encode_chats if batch.chats else self._encode_texts, batch))
-                if len(pending) == _BATCHES_AHEAD:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+            try:
+                for batch in self._batches(read, Bookmark(*start or ())):
+                    pending.append(threads.submit(self._encode_chats if batch.chats else self._encode_texts, batch))
+                    if len(pending) > count:
+                        yield pending.popleft().result()
+            except DataError:
+                # A bad row must matter at the same point, however far ahead a host's threads have read.
+                yield from (each.result() for each in pending)
+                raise
+            yield from (each.result() for each in pending)
 
     def _batches(self, read: Callable[[Any], Iterator[Chunk]], start: Bookmark) -> Iterator[_Batch]:
         position, skip, context_tokens = start
         batch, rest = _Batch(end=start), ""  # the rest of an unfinished document, with its context in front
+        longest_whole = 2 * self._cutter.piece_characters
         for chunk in read(position):
             for row in chunk.rows:
                 if isinstance(row, Chat):
                     batch.chats.append(self.template.render(row))
                     batch.add(batch.chats[-1].text)
-                elif row and len(row) < 2 * _PIECE_CHARACTERS and not (rest or skip or chunk.is_unfinished):
+                elif row and len(row) < longest_whole and not (rest or skip or chunk.is_unfinished):
                     batch.add(row, context_tokens)
                     context_tokens = None
                 else:
-                    text, searched = rest + (row or "")[skip:], len(rest) - 2 * _PIECE_CHARACTERS
+                    text = rest + (row or "")[skip:]
                     skip = max(skip - len(row or ""), 0)
-                    rest, context_tokens = self._cut(text, searched, context_tokens, batch)
+                    rest, context_tokens = self._cut(text, len(rest), context_tokens, batch)
                     if not chunk.is_unfinished:
                         if rest:
                             batch.add(rest, context_tokens)
@@ -152,14 +164,18 @@ class Encoder:
         if batch.texts or batch.empty_rows:
             yield batch
 
-    def _cut(self, text: str, searched: int, context_tokens: int | None, batch: _Batch) -> tuple[str, int | None]:
-        """Add all but the last piece of `text` to the batch. Returns that piece, and the tokens of its context."""
-        start, search_from = 0, max(searched, _PIECE_CHARACTERS)
-        while len(text) >= search_from + _PIECE_CHARACTERS:
-            if found := self._safe_cut(text, search_from):
-                batch.add(text[start : found[0]], context_tokens, ends_document=False)
-                start, context_tokens = found[0] - _CONTEXT_CHARACTERS, found[1]
-            search_from = (start if found else search_from) + _PIECE_CHARACTERS
+    def _cut(self, text: str, known: int, context_tokens: int | None, batch: _Batch) -> tuple[str, int | None]:
+        """Add all but the last piece of `text` to the batch. Returns that piece, and the tokens of its context.
+
+        The first `known` characters have been searched for a cut before.
+        """
+        piece = self._cutter.piece_characters
+        start, search_from = 0, max(known - 2 * piece, piece)
+        while len(text) >= search_from + piece:
+            if cut := self._cutter.find(text, search_from):
+                batch.add(text[start : cut.end], context_tokens, ends_document=False)
+                _, start, context_tokens = cut
+            search_from = (start if cut else search_from) + piece
         if len(text) - start > limits.MAX_ROW_CHARACTERS:
             raise DataError(
                 f"The text from {text[start : start + 20]!r} on has no break between words in over "
@@ -167,35 +183,31 @@ class Encoder:
             )
         return text[start:], context_tokens
 
-    def _safe_cut(self, text: str, start: int) -> tuple[int, int] | None:
-        """A place after `start` that no token spans, and the number of tokens in the context before it."""
-        candidates = _WORD_END.finditer(text, start, start + _PIECE_CHARACTERS - _CONTEXT_CHARACTERS)
-        for match in itertools.islice(candidates, _CUTS_TO_TRY):
-            cut = match.start()
-            before, after = text[cut - _CONTEXT_CHARACTERS : cut], text[cut : cut + _CONTEXT_CHARACTERS]
-            alone = self._encode_one(before)
-            if self._encode_one(before + after)[: len(alone)] == alone:
-                return cut, len(alone)
-        return None
+    def _encode_many(self, texts: list[str]) -> list[array]:
+        if not self._backend:
+            return [array("I", self._encode_one(text)) for text in texts]
+        quick = self._quick
+        is_quick = list(map(quick.takes, texts)) if quick else [False] * len(texts)
+        others = [text for text, is_taken in zip(texts, is_quick, strict=True) if not is_taken]
+        encodings = iter(self._backend.encode_batch_fast(others, add_special_tokens=False))
+        taken = iter(quick.encode(list(itertools.compress(texts, is_quick))) if quick else [])
+        return [next(taken) if is_taken else array("I", next(encodings).ids) for is_taken in is_quick]
 
     def _encode_texts(self, batch: _Batch) -> Encoded:
-        if self._backend:
-            pieces = (each.ids for each in self._backend.encode_batch_fast(batch.texts, add_special_tokens=False))
-        else:
-            pieces = (self._encode_one(text) for text in batch.texts)
-        ids, ends = array("I"), []
-        for piece, (context_tokens, ends_document) in zip(pieces, batch.joints, strict=True):
-            ids.fromlist(self.prefix + piece if context_tokens is None else piece[context_tokens:])
+        ids, ends, prefix, suffix = array("I"), [], array("I", self.prefix), array("I", self.suffix)
+        for piece, (context_tokens, ends_document) in zip(self._encode_many(batch.texts), batch.joints, strict=True):
+            if context_tokens is None:
+                ids += prefix
+            ids += piece[context_tokens:]
             if ends_document:
-                ids.fromlist(self.suffix)
+                ids += suffix
                 ends.append(len(ids))
         return self._encoded(batch, ids, ends, None)
 
     def _encode_chats(self, batch: _Batch) -> Encoded:
-        assert self._backend is not None
         ids, ends, trained = array("I"), [], []
         prefix = self.prefix if self.template.is_missing else []  # a template writes its own
-        encodings = self._backend.encode_batch(batch.texts, add_special_tokens=False)
+        encodings = self._backend_for_offsets.encode_batch(batch.texts, add_special_tokens=False)
         for chat, encoding in zip(batch.chats, encodings, strict=True):
             own, suffix = encoding.ids, self.suffix if chat.needs_end_token else []
             suffix = [] if own[-1:] == suffix else suffix

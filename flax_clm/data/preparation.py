@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,23 +50,23 @@ def prepare(
     for name, weight, train_source, eval_source in sources:
         holds_out = do_eval and eval_source is None
         if train_source is not None and (do_train or holds_out):
-            cutter = _Cutter(train_source, target)
-            split = cutter.held_out() if holds_out else 0
+            maker = _BlockMaker(train_source, target)
+            split = maker.held_out() if holds_out else 0
             if do_train:
-                train.append(Part(name, weight, cutter.for_training(split, drop_last)))
+                train.append(Part(name, weight, maker.for_training(split, drop_last)))
             if holds_out:
-                validation.append(Part(name, weight, cutter.cut(0, split, train_source.options.max_eval_samples)))
-            cutter.log_empty_rows()
+                validation.append(Part(name, weight, maker.cut(0, split, train_source.options.max_eval_samples)))
+            maker.log_empty_rows()
         if eval_source is not None and do_eval:
-            cutter = _Cutter(eval_source, target)
-            validation.append(Part(name, weight, cutter.cut(0, math.inf, eval_source.options.max_eval_samples)))
-            cutter.log_empty_rows()
+            maker = _BlockMaker(eval_source, target)
+            validation.append(Part(name, weight, maker.cut(0, math.inf, eval_source.options.max_eval_samples)))
+            maker.log_empty_rows()
     if len(sizes := {part.blocks.size for part in train}) > 1:
         raise DataError(f"The mixture's sources have blocks of {sorted(sizes)} tokens. Pass --block_size.")
     return Corpus(train) if train else None, Corpus(validation) if validation else None
 
 
-class _Cutter:
+class _BlockMaker:
     """Makes the blocks of one source."""
 
     def __init__(self, source: Source, target: Target) -> None:
@@ -82,9 +81,7 @@ class _Cutter:
                 "There is no tokenizer. Name one with --tokenizer_name, or give a new model --tokenizer_vocab_size."
             )
         else:
-            if self._options.preprocessing_num_workers:
-                os.environ["RAYON_NUM_THREADS"] = str(self._options.preprocessing_num_workers)
-            self._encoder = Encoder(target.tokenizer, self._options.append_eos)
+            self._encoder = Encoder(target.tokenizer, self._options.append_eos, self._options.preprocessing_num_workers)
             self._cache = TokenCache(source, self._encoder, target.cache_root)
         self._is_streamed = self._options.streaming and self._cache is not None
 

@@ -1,7 +1,7 @@
 import pytest
 
 from flax_clm import DataTrainingArguments, ModelArguments
-from flax_clm.data import encoding
+from flax_clm.data import cuts, encoding
 from flax_clm.data.preparation import Target, prepare
 from flax_clm.data.reading import rows
 from flax_clm.data.sources import open_sources
@@ -29,5 +29,5 @@ def make(corpora):
 def small_chunks(monkeypatch):
     """So that small files are read and tokenised in many steps."""
     monkeypatch.setattr(rows, "CHUNK_CHARACTERS", 1500)
-    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 400)
+    monkeypatch.setattr(cuts, "_PIECE_CHARACTERS", 2400)
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 2000)

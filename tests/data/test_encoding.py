@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from flax_clm.data import encoding
+from flax_clm.data import cuts, encoding
 from flax_clm.data.encoding import Encoder
 from flax_clm.data.reading.rows import Chunk
 
@@ -28,6 +28,8 @@ WORDS = [
     "。",
     "</s>",
     "\t",
+    "\x1c",
+    "\xa0",
 ]
 
 
@@ -60,10 +62,11 @@ def trained(kind):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3", "sentencepiece"])
 def test_cutting_long_documents_never_changes_their_tokens(monkeypatch, kind):
-    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 400)
+    monkeypatch.setattr(cuts, "_PIECE_CHARACTERS", 3200 if kind == "gpt2" else 400)
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 3000)
     tokenizer = trained(kind)
     texts = [text_of(seed, words) for seed, words in enumerate([1, 30_000, 50, 3000])] + ["a" * 5000, " " * 3000 + "a"]
+    texts.append(text_of(9, 3000).replace(" ", "").replace("\n", ""))
     encoder = Encoder(tokenizer, append_eos=True)
     batches = list(encoder.encode(reader_of(texts)))
     tokens, ends = [], []
