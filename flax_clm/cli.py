@@ -1,6 +1,7 @@
 """The `flax-clm` command. Heavy libraries are imported only once the flags are known to be good."""
 
 import inspect
+import io
 import logging
 import os
 import signal
@@ -86,6 +87,8 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     # transformers would warn that it has no PyTorch, which we don't need.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some of the data's characters
     try:
         if command not in _COMMANDS:
             raise ArgumentError(f"Unknown command {command!r}. Choose from: {', '.join(_COMMANDS)}.")

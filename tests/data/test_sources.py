@@ -72,6 +72,10 @@ def test_a_text_file_is_one_document_with_its_line_ends(tmp_path):
     assert read(tmp_path / "a.TXT", keep_linebreaks=False) == ["onetwo"]
 
 
+def test_a_text_file_saved_on_windows_reads_like_any_other(tmp_path, small_chunks):
+    assert read(tmp_path / "a.txt", "abcde\r\n" * 2000) == ["abcde\n" * 2000]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_text_decodes_back_from_every_format_and_position(tmp_path, make, tokenizer, small_chunks, seed):
     rng = random.Random(seed)
@@ -157,6 +161,7 @@ def test_a_streamed_tsv_never_joins_rows_on_a_guess(tmp_path, monkeypatch):
         ("a.csv", "Export of May\n\nid;  TEXT \r\n1;one\r\n;\r\n\r\n2;two"),
         ("a.csv", "Text,\nid,text\n1,one\n2,two\n"),
         ("a.csv", "My notes\ntext\none\n\ntwo\n"),
+        ("a.csv", 'id, text\n1, one\n2, "two"\n'),
         ("a.csv", "id,body\n1,one\n2,two\n"),
         ("a.csv", "title,Content\nx,one\ny,\nz,two\n"),
         ("a.jsonl", '{"Text": "one", "by": "x"}\n\n{"Text": null}\n{"text": "two"}\n'),

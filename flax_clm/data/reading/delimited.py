@@ -61,7 +61,7 @@ def delimited_chunks(
         if text and len(cells) != width:
             raise DataError(
                 f"{place} has {len(cells)} cells, but the header has {width}. "
-                f"Put quotes round any text that holds {table.delimiter!r} or a line break."
+                f"Put quotes round any text that holds {table.delimiter[0]!r} or a line break."
             )
         if table.quoting is None and 0 < (next_line - line - 1) * (width - 1) <= text.count("\t"):
             raise DataError(f"{place} starts a quote that may be text, or may join rows. Save the file as CSV.")
@@ -85,7 +85,9 @@ def _open_table(file: TextIO, name: str, wanted: str | None, usual_delimiter: st
         if names.count(column) > 1:
             raise DataError(f"{name} has several columns named {column!r}. Rename all but one.")
     next(row for row in _rows(file, name, header.delimiter) if row.line == header.row.line)
-    table = _Table(names, columns, header.delimiter, True, file.tell(), header.row.next_line)
+    # Where the header has a space after each comma, so do the rows.
+    is_spaced = header.delimiter != "\t" and len(names) > 1 and all(each.startswith(" ") for each in names[1:])
+    table = _Table(names, columns, header.delimiter + " " * is_spaced, True, file.tell(), header.row.next_line)
     if table.delimiter != "\t":
         return table
     return table._replace(quoting=_has_quoting(file, name, table, _STREAMED_SAMPLE_ROWS if is_streamed else None))
@@ -100,8 +102,11 @@ def _rows(file: TextIO, name: str, delimiter: str, quoting: bool = True, at: int
             yield text
 
     file.seek(at)
-    quotes = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
-    reader, first_line = csv.reader(lines(), delimiter=delimiter, strict=True, quoting=quotes), line  # type: ignore[arg-type]
+    quotes: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    reader = csv.reader(
+        lines(), delimiter=delimiter[0], skipinitialspace=len(delimiter) > 1, strict=True, quoting=quotes
+    )
+    first_line = line
     try:
         for cells in reader:
             next_line = first_line + reader.line_num

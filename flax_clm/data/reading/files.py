@@ -127,17 +127,20 @@ def _context(error: UnicodeError) -> str:
     return f", at {error.object[max(error.start - 20, 0) : error.end + 20]!r}"
 
 
-def _text_chunks(file: io.TextIOWrapper, start: int | None, keep_linebreaks: bool) -> Iterator[Chunk]:
-    """The whole file is one row. Position -1 is its end."""
-    if start == -1:
-        return
-    file.seek(start or 0)
-    is_unfinished = True
-    while is_unfinished:
+def _text_chunks(file: io.TextIOWrapper, start: Any, keep_linebreaks: bool) -> Iterator[Chunk]:
+    """The whole file is one row. If its first lines all end as Windows ends them, that is how it was saved, not text."""
+    at, is_from_windows = start or (0, None)
+    file.seek(at or 0)
+    while at is not None:
         part = file.read(rows.CHUNK_CHARACTERS)
         is_unfinished = len(part) == rows.CHUNK_CHARACTERS
-        text = part if keep_linebreaks else part.replace("\r", "").replace("\n", "")
-        yield Chunk([text], file.tell() if is_unfinished else -1, is_unfinished)
+        part += file.read(part.endswith("\r"))
+        if is_from_windows is None and "\n" in part:
+            is_from_windows = part.count("\r\n") == part.count("\n")
+        if not keep_linebreaks:
+            part = part.replace("\r", "").replace("\n", "")
+        at = file.tell() if is_unfinished else None
+        yield Chunk([part.replace("\r\n", "\n") if is_from_windows else part], [at, is_from_windows], is_unfinished)
 
 
 def identity(path: Path) -> str:
