@@ -108,9 +108,9 @@ def time_loader(corpus) -> float:
     from flax_clm.data.loader import BatchOrder, DataLoader
     from flax_clm.parallel import Parallelism
 
-    loader = DataLoader(corpus, BatchOrder(corpus.epoch_blocks, 16, seed=0), 1, Parallelism(), repeat=True)
+    loader = DataLoader(corpus, BatchOrder(corpus.epoch_blocks, 16, seed=0), Parallelism(), repeat=True)
     next(loader)
-    start, tokens = time.perf_counter(), sum(loader.last_tokens for _ in itertools.islice(loader, 2000))
+    start, tokens = time.perf_counter(), sum(loader.last_size.tokens for _ in itertools.islice(loader, 2000))
     seconds = time.perf_counter() - start
     loader.close()
     return tokens / seconds

@@ -35,6 +35,7 @@ from flax_clm.formats.paths import as_path, on_disk, prune, rename_small
 from flax_clm.formats.weights import nested, write_msgpack
 from flax_clm.models.conversion import from_tensors, to_tensors
 from flax_clm.parallel import Parallelism
+from flax_clm.pretrained.adapter import Adapter, read_adapter, write_adapter
 from flax_clm.pretrained.location import STATE, Location
 from flax_clm.pretrained.model import PretrainedModel, write_description
 from flax_clm.train_state import LossScale, TrainState
@@ -83,7 +84,7 @@ class Checkpoint:
         if old and old.unapplied_micro_batches:
             lacks += ["a half-finished accumulation (its rows are read again)"]
         if not (old and old.adamw):
-            lacks += [f"{'Adafactor' if old else 'the optimizer'}'s state (AdamW's moments start from zero)"]
+            lacks += [f"{'Adafactor' if old else 'the optimizer'}'s state (it starts from zero)"]
         files = [*weights, *([path / OPTIMIZER] if old and old.adamw else [])]
         record: dict[str, Any] = {
             "step": step,
@@ -168,14 +169,14 @@ def save_checkpoint(
         raise CheckpointError(f"{path} holds a checkpoint already. Save each step to a folder of its own.")
     if np.ndim(state.step):  # replicated with a leading axis, for a pmap of the user's own
         state = jax.tree.map(lambda leaf: np.asarray(leaf)[0], state)
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.params)):
-        raise TrainingError(
-            f"The weights aren't finite at step {state.step}, so they weren't saved. Lower --learning_rate."
-        )
+    check_finite(state.params, int(state.step))
 
     try:
         with draft_folder(path) as draft:
-            write_msgpack(draft, to_tensors(state.params, state.decoder.config, "flax"))
+            if state.lora:
+                write_adapter(draft, Adapter(state.lora, state.params))
+            else:
+                write_msgpack(draft, to_tensors(state.params, state.decoder.config, "flax"))
             write_description(draft, model)
             if save_optimizer:
                 flax_msgpack.write_tree(
@@ -188,6 +189,7 @@ def save_checkpoint(
                 "loss_scale": state.loss_scale and {k: v.item() for k, v in vars(state.loss_scale).items()},
                 "rows_consumed": int(rows_consumed),
                 "run": run or {},
+                **({"base": state.lora.base._asdict()} if state.lora else {}),
                 "files": {name: file_checksum(draft / name) for name in files_in(draft)},
             }
             write_json(path / _UNCOMMITTED, record | {"checksum": json_checksum(record)})
@@ -203,13 +205,19 @@ def save_checkpoint(
     return Checkpoint(path, record)
 
 
-def _is_like_params(node: Any, params: Any) -> bool:
-    return isinstance(node, dict) and jax.tree.map(np.shape, node) == jax.tree.map(np.shape, params)
+def check_finite(params: Any, step: int) -> None:
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
+        raise TrainingError(f"The weights aren't finite at step {step}, so they weren't saved. Lower --learning_rate.")
+
+
+def _is_like_weights(node: Any, state: TrainState) -> bool:
+    is_tree = isinstance(node, dict) and not state.lora  # adapters have their names on disk already
+    return is_tree and jax.tree.map(np.shape, node) == jax.tree.map(np.shape, state.params)
 
 
 def _as_stored(node: Any, state: TrainState) -> Any:
     """Optax's state dict, with every tree of moments under the names that the weights have on disk."""
-    if _is_like_params(node, state.params):
+    if _is_like_weights(node, state):
         return nested(to_tensors(node, state.decoder.config, "flax", jax.tree.leaves(node)[0].dtype))
     if isinstance(node, dict):
         return {key: _as_stored(child, state) for key, child in node.items()}
@@ -226,12 +234,29 @@ def restore_checkpoint(directory: str | os.PathLike, state: TrainState) -> tuple
     return state.replace(**Parallelism().place(stored, {name: getattr(state, name) for name in stored})), checkpoint
 
 
-def open_state(checkpoint: Checkpoint, template: TrainState) -> dict[str, Any]:
+def open_trained(checkpoint: Checkpoint, template: TrainState) -> Any:
+    """The weights, or under LoRA the adapters."""
+    location, config = Location(str(checkpoint.path)), template.decoder.config
+    adapter = read_adapter(location, config)
+    saved, wanted = (lora and (lora.rank, lora.modules) for lora in (adapter and adapter.lora, template.lora))
+    if saved != wanted:
+        raise CheckpointError(
+            f"{checkpoint.path} was saved with {adapter.lora if adapter else 'no LoRA'}, unlike this run. "
+            "Pass the same LoRA flags, or start a new run from its weights with --model_name_or_path."
+        )
+    if adapter and adapter.lora.base.checksum != template.lora.base.checksum:
+        raise CheckpointError(f"{checkpoint.path} adapts {adapter.lora.base.name}, whose weights were not this run's.")
+    if adapter:
+        return adapter.params
+    files = location.weights()
+    return from_tensors(files.open(), config, files.style, checkpoint.path)
+
+
+def open_state(checkpoint: Checkpoint, template: TrainState, with_optimizer: bool = True) -> dict[str, Any]:
     """The fields of the state that a verified checkpoint has, not yet read. `template` gives only their shapes."""
-    record, files = checkpoint.record, Location(str(checkpoint.path)).weights()
-    stored: dict[str, Any] = {"step": np.int32(checkpoint.step)}
-    stored["params"] = from_tensors(files.open(), template.decoder.config, files.style, checkpoint.path)
-    if checkpoint.has_optimizer:
+    record = checkpoint.record
+    stored: dict[str, Any] = {"step": np.int32(checkpoint.step), "params": open_trained(checkpoint, template)}
+    if checkpoint.has_optimizer and with_optimizer:
         stored["opt_state"] = _open_optimizer(checkpoint, template)
     if record["dropout_rng"]:
         stored["dropout_rng"] = np.array(record["dropout_rng"], np.uint32)
@@ -244,7 +269,7 @@ def _open_optimizer(checkpoint: Checkpoint, template: TrainState) -> Any:
     path = checkpoint.path / OPTIMIZER
 
     def convert(wanted: Any, stored: Any) -> Any:
-        if _is_like_params(wanted, template.params) and isinstance(stored, dict):
+        if _is_like_weights(wanted, template) and isinstance(stored, dict):
             return from_tensors(flatten_dict(stored, sep="."), template.decoder.config, "flax", path)
         if isinstance(wanted, dict) and isinstance(stored, dict) and wanted.keys() == stored.keys():
             return {key: convert(wanted[key], stored[key]) for key in wanted}

@@ -14,11 +14,13 @@ from tqdm import tqdm
 from flax_clm import flags
 from flax_clm.arguments import ModelArguments
 from flax_clm.errors import ArgumentError, FlaxClmError, Interrupted
+from flax_clm.stopwatch import Stopwatch
 
 
 def _train(argv: list[str]) -> None:
     """Train or evaluate a model."""
     model_args, data_args, args = flags.parse_training_flags(argv)
+    stopwatch = Stopwatch()
     from flax_clm import hosts, loop, scoring, sizing
 
     if not args.do_train:
@@ -27,7 +29,7 @@ def _train(argv: list[str]) -> None:
         report = sizing.dry_run(model_args, data_args, args)
         if hosts.is_leader():
             print(report)
-    elif loop.train(model_args, data_args, args).interrupted:
+    elif loop.run_training(model_args, data_args, args, (), stopwatch).interrupted:
         raise Interrupted(130)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_clm import parallel
-from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments, as_list
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments, as_list, as_names
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.data.bpe import train_tokenizer
 from flax_clm.data.chats import Template
@@ -19,12 +19,15 @@ from flax_clm.data.preparation import Target, check_fits, prepare
 from flax_clm.data.reading.files import DataFile
 from flax_clm.data.sources import Source, Splits, open_sources
 from flax_clm.errors import ArgumentError
+from flax_clm.evaluation.tasks import Task, load_task
 from flax_clm.formats.files import json_checksum
-from flax_clm.formats.paths import as_path, is_url
-from flax_clm.formats.weights import is_weights_file
+from flax_clm.formats.paths import as_path, holds, is_url
+from flax_clm.formats.weights import ADAPTER, is_weights_file
 from flax_clm.models.conversion import grow_vocabulary
 from flax_clm.models.decoder import Decoder, Params, param_shapes
 from flax_clm.models.families import Config, decoder_config
+from flax_clm.models.lora import Base, Lora
+from flax_clm.pretrained.adapter import base_of
 from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options
 from flax_clm.pretrained.location import Location
 from flax_clm.pretrained.model import PretrainedModel, generation_settings, open_params, read_generation_config
@@ -48,6 +51,8 @@ class Inputs:
     weights: Location | None
     train: Corpus | None
     validation: Corpus | None
+    tasks: list[Task]
+    lora: Lora | None
     tokenizer_recipe: list[Any] | None  # the size and text that a new tokenizer was trained with
     reads: list[Path]  # every local file and folder that the flags name
     open_params: Callable[[], Params]  # the weights to start from, not yet read
@@ -63,6 +68,7 @@ def load_inputs(
     *,
     named: Checkpoint | None,
     newest: Checkpoint | None,
+    sources: list[Splits] | None = None,
 ) -> Inputs:
     """Quick checks come before slow work. `named` is --resume_from_checkpoint, `newest` the output folder's own."""
 
@@ -70,9 +76,9 @@ def load_inputs(
         revision = model_args.model_revision if name == model_args.model_name_or_path else None
         return Location(name, model_args.token, model_args.cache_dir, revision) if name else None
 
-    _warn_of_idle_flags(data_args, args)
+    _warn_of_idle_flags(model_args, data_args, args)
     args.dtype_name(model_args)  # refuses flags that contradict each other
-    sources = open_sources(data_args, model_args)
+    sources = sources or open_sources(data_args, model_args)
     _check_sources(sources, data_args, args)
 
     weights, checkpoint = locate(model_args.model_name_or_path), locate(str(named.path) if named else None)
@@ -96,7 +102,8 @@ def load_inputs(
         fitted = {name: getattr(tokenizer, name) for name in _SPECIAL_IDS} | {"vocab_size": vocabulary_size(tokenizer)}
         options |= fitted
     config = stored_config = build_config(options, overrides)
-    source = checkpoint or weights
+    is_adapted = bool(model_args.lora_rank and args.do_train)
+    source = weights if is_adapted else checkpoint or weights
     if tokenizer is not None:
         if template := locate(model_args.chat_template):
             tokenizer.chat_template = read_chat_template(template, model_args.trust_remote_code)
@@ -114,13 +121,39 @@ def load_inputs(
         return params if checkpoint or config is stored_config else grow_vocabulary(params, config.vocab_size)
 
     # Weights that don't fit are refused before the data is tokenised. A resumed run doesn't even download them.
-    if source and not args.dry_run and (named.is_predecessors if named else newest is None):
+    if source and not args.dry_run and (is_adapted or (named.is_predecessors if named else newest is None)):
         open_weights()
     model = model_of(config, tokenizer, read_generation_config(source) if source else None, model_args, args)
+    lora = _lora(model, source, model_args, args) if source and is_adapted else None
+    tasks = [load_task(name, file, model, model_args) for name, file in args.tasks.items()]
     train, validation = make_blocks(sources, model, model_args, args)
     if train and train.has_chats:
         model = _stopping_after_replies(model)
-    return Inputs(model, source, train, validation, recipe, _reads(sources, model_args, data_args, args), open_weights)
+    return Inputs(
+        model,
+        source,
+        train,
+        validation,
+        tasks,
+        lora,
+        recipe,
+        _reads(sources, model_args, data_args, args),
+        open_weights,
+    )
+
+
+def _lora(model: PretrainedModel, frozen: Location, model_args: ModelArguments, args: TrainingArguments) -> Lora:
+    if frozen.path and holds(as_path(args.output_dir), frozen.path):
+        raise ArgumentError(
+            "A LoRA run's checkpoints need the frozen model as it is. Use an --output_dir apart from it."
+        )
+    if frozen.path and (frozen.path / ADAPTER).exists():
+        raise ArgumentError(
+            f"{frozen} holds only adapters. Merge them with flax-clm export, and start from the result."
+        )
+    base = Base(frozen.name, None, "") if args.dry_run else base_of(frozen)
+    targets = as_names(model_args.lora_target_modules)
+    return Lora.create(model.decoder.config, model_args.lora_rank or 0, model_args.lora_alpha, targets, base)
 
 
 def _check_sources(sources: list[Splits], data_args: DataTrainingArguments, args: TrainingArguments) -> None:
@@ -130,7 +163,7 @@ def _check_sources(sources: list[Splits], data_args: DataTrainingArguments, args
             raise ArgumentError(
                 f"There is no training data{where}. Pass --train_file, or a --dataset_name with a train split."
             )
-        if train is None and validation is None:
+        if train is None and validation is None and not (args.eval_tasks or args.sample_prompts):
             raise ArgumentError(
                 "There is no data to evaluate on. Pass --validation_file, --train_file or --dataset_name."
             )
@@ -171,13 +204,21 @@ def make_blocks(
     return prepare(sources, target, do_train=args.do_train, do_eval=args.do_eval, drop_last=args.dataloader_drop_last)
 
 
-def _warn_of_idle_flags(data_args: DataTrainingArguments, args: TrainingArguments) -> None:
+def _warn_of_idle_flags(model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments) -> None:
     """Not refused: old recipes keep such flags, and switch only the one that they depend on."""
-    needs = dict.fromkeys(("eval_steps", "validation_file", "max_eval_samples"), "do_eval")
-    needs |= dict.fromkeys(("hub_model_id", "hub_revision", "hub_token"), "push_to_hub")
-    for name, switch in needs.items():
-        if (vars(data_args) | vars(args))[name] and not getattr(args, switch):
-            logger.warning("--%s does nothing without --%s.", name, switch)
+    needs = {
+        "--do_eval": (args.do_eval, ["validation_file", "max_eval_samples"]),
+        "--do_eval or --eval_tasks": (args.evaluates, ["eval_steps", "eval_on_start"]),
+        "--push_to_hub": (args.push_to_hub, ["hub_model_id", "hub_revision", "hub_token"]),
+        "--sample_prompts": (args.sample_prompts, ["sample_max_new_tokens"]),
+        "--save_strategy steps": (args.save_strategy == "steps", ["save_steps"]),
+        "AdamW": (args.optimizer_name != "adafactor", ["adam_beta1", "adam_beta2", "adam_epsilon"]),
+        "--do_train": (args.do_train or args.resume_from_checkpoint, ["lora_rank"]),
+    }
+    given = model_args.changed() + data_args.changed() + args.changed()
+    for switch, (is_on, names) in needs.items():
+        for name in [name for name in names if name in given and not is_on]:
+            logger.warning("--%s does nothing without %s.", name, switch)
 
 
 def _options(model_args: ModelArguments, described: Location | None) -> Options:
@@ -227,7 +268,7 @@ def _reads(
     sources: list[Splits], model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments
 ) -> list[Path]:
     models = [model_args.model_name_or_path, args.resume_from_checkpoint]
-    names = [*models, model_args.config_name, model_args.tokenizer_name, model_args.chat_template]
+    names = [*models, model_args.config_name, model_args.tokenizer_name, model_args.chat_template, *args.tasks.values()]
     for _, _, options in data_args.sources():
         names += [*as_list(options.train_file), *as_list(options.validation_file), options.dataset_name]
     shards = [

@@ -1,49 +1,85 @@
-"""AdamW with a decay mask, gradient clipping, and a rate that warms up and then decays linearly."""
+"""AdamW, Adafactor and Muon, each with gradient clipping and with weight decay under a mask."""
 
+import math
+from collections import defaultdict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
+from flax_clm import parallel
 from flax_clm.arguments import TrainingArguments
 
-
-def create_learning_rate_fn(total_steps: int, warmup_steps: int, learning_rate: float) -> optax.Schedule:
-    """The rate as a function of the updates already made: from 0 up to `learning_rate`, then down to 0."""
-
-    # Plain arithmetic, so that the log can call it on the host without waiting for a device.
-    def rate(done: Any) -> Any:
-        rising = (done < warmup_steps) * done / max(warmup_steps, 1)
-        left = (done >= warmup_steps) * (done < total_steps) * (total_steps - done)
-        return learning_rate * (rising + left / max(total_steps - warmup_steps, 1))
-
-    return rate
+_MATRICES = ("kernel", "lora_a", "lora_b")
+_MUON_MOMENTUM = 0.95
+_ADAM_UPDATE_RMS = 0.2  # what AdamW's updates typically have. Muon's are scaled to it, so one rate suits both
 
 
 def decay_mask_fn(params: Any) -> Any:
     """True for the weights that decay: matrices and embeddings, but no bias and no norm's scale."""
-    return jax.tree.map_with_path(lambda path, _: path[-1].key in ("kernel", "embedding"), params)
+    return jax.tree.map_with_path(lambda path, _: path[-1].key in (*_MATRICES, "embedding"), params)
 
 
-def create_optimizer(args: TrainingArguments, learning_rate_fn: optax.Schedule) -> optax.GradientTransformation:
-    adamw = optax.adamw(
-        learning_rate_fn,
-        b1=args.adam_beta1,
-        b2=args.adam_beta2,
-        eps=args.adam_epsilon,
-        weight_decay=args.weight_decay,
-        mask=decay_mask_fn,
+def _muon_labels(params: Any) -> Any:
+    def label(path: Any, _: Any) -> str:
+        return "muon" if path[-1].key in _MATRICES and path[0].key != "head" else "adam"
+
+    return jax.tree.map_with_path(label, params)
+
+
+def _orthogonalised(updates: Any, dtype: DTypeLike) -> Any:
+    """Matrices of one shape go through Newton-Schulz together, which makes a few large products of many small ones."""
+    matrices, structure = jax.tree.flatten(updates)
+    alike = defaultdict(list)
+    for number, matrix in enumerate(matrices):
+        alike[matrix.shape].append(number)
+    # Without a momentum of its own, which would be kept in `dtype`.
+    muon = optax.contrib.scale_by_muon(
+        beta=0, nesterov=False, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2)
+    )
+    for shape, numbers in alike.items():
+        stack = parallel.by_rows(jnp.stack([matrices[number].astype(dtype) for number in numbers]))
+        with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
+            stack, _ = muon.update(stack, muon.init(stack))
+        for number, matrix in zip(numbers, stack, strict=True):
+            matrices[number] = matrix.astype(jnp.float32) * (_ADAM_UPDATE_RMS * math.sqrt(max(shape)))
+    return jax.tree.unflatten(structure, matrices)
+
+
+def _direction(args: TrainingArguments, dtype: DTypeLike) -> optax.GradientTransformation:
+    if args.optimizer_name == "adafactor":
+        # Without its rate and decay: it doesn't scale the decay by the rate.
+        return optax.chain(optax.adafactor(), optax.scale(-1))
+    adam = optax.scale_by_adam(args.adam_beta1, args.adam_beta2, args.adam_epsilon)
+    if args.optimizer_name == "adamw":
+        return adam
+    narrow = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+    muon = optax.chain(
+        optax.trace(_MUON_MOMENTUM, nesterov=True), optax.stateless(lambda updates, _: _orthogonalised(updates, narrow))
+    )
+    return optax.partition({"muon": muon, "adam": adam}, _muon_labels)
+
+
+def create_optimizer(
+    args: TrainingArguments, learning_rate_fn: optax.Schedule, dtype: DTypeLike = jnp.float32
+) -> optax.GradientTransformation:
+    """`dtype` is what the model computes in. Muon's products follow it."""
+    optimizer = optax.chain(
+        _direction(args, dtype),
+        optax.add_decayed_weights(args.weight_decay, decay_mask_fn),
+        optax.scale_by_learning_rate(learning_rate_fn),
     )
     if not args.max_grad_norm:
-        return adamw
+        return optimizer
 
     # Not optax.chain, which would nest the state and so change the checkpoint's layout with this flag.
     def clip_and_update(grads: Any, state: optax.OptState, params: Any = None) -> tuple[Any, optax.OptState]:
         factor = jnp.minimum(1, args.max_grad_norm / optax.tree.norm(grads))
-        return adamw.update(optax.tree.scale(factor, grads), state, params)
+        return optimizer.update(optax.tree.scale(factor, grads), state, params)
 
-    return optax.GradientTransformation(adamw.init, clip_and_update)
+    return optax.GradientTransformation(optimizer.init, clip_and_update)
 
 
 def with_schedule_at(opt_state: optax.OptState, step: Any) -> optax.OptState:

@@ -53,7 +53,7 @@ class OutputDir:
     def _read_manifest(self) -> dict[str, Any]:
         try:
             manifest = read_json(self.path / RUN_MANIFEST)
-            return {key: manifest[key] for key in ("run_id", "finished", "model_files")}
+            return {key: manifest[key] for key in ("run_id", "finished", "model_files")} | manifest
         except (OSError, ValueError, KeyError, TypeError):
             # Checkpoints that were copied here on their own still say whose they are.
             run_id = self.checkpoints[-1].run.get("id") if self.checkpoints else None
@@ -66,6 +66,11 @@ class OutputDir:
     @property
     def finished(self) -> bool:
         return self._manifest["finished"]
+
+    @property
+    def model_step(self) -> int | None:
+        """Whose weights the finished model has."""
+        return self._manifest.get("model_step")
 
     @property
     def own_checkpoints(self) -> list[Checkpoint]:
@@ -177,14 +182,17 @@ class OutputDir:
             # Reading the folder means its config and tokenizer files. Weights that are read are listed by name.
             needed = self.path.resolve() in read and not is_weights_file(path.name)
             if path.resolve() not in read and (
-                is_report_file(path.name) or (not needed and self._is_own_model_file(path))
+                is_report_file(path.name) or (not needed and self._is_own_model_file(path, path.name))
             ):
                 path.unlink()
+        for name in self._manifest["model_files"]:
+            if "/" in name and self.path.resolve() not in read and self._is_own_model_file(self.path / name, name):
+                (self.path / name).unlink()
 
-    def _is_own_model_file(self, path: Path) -> bool:
+    def _is_own_model_file(self, path: Path, name: str) -> bool:
         """A file that the user has since changed is theirs."""
         files = self._manifest["model_files"]
-        return path.name in files and path.is_file() and files[path.name] == _signature(path)
+        return name in files and path.is_file() and files[name] == _signature(path)
 
     def make_room(self, step: int) -> Path:
         """The folder for this step's checkpoint, cleared of a damaged one that was skipped when resuming."""
@@ -195,24 +203,32 @@ class OutputDir:
             (folder / STATE).unlink()
         return folder
 
-    def add(self, checkpoint: Checkpoint, limit: int | None) -> None:
-        """Note a checkpoint that is now durable, and only then rotate older ones out."""
+    def add(self, checkpoint: Checkpoint) -> None:
         self.checkpoints = sorted([*self.checkpoints, checkpoint], key=lambda each: each.step)
-        # Those saved by the clock or at an interrupt rotate among themselves, so that they never evict the others.
-        is_extra = bool(checkpoint.run.get("is_extra"))
-        alike = [each for each in self.own_checkpoints if bool(each.run.get("is_extra")) == is_extra]
-        if limit or is_extra:
-            for old in [each for each in alike if each.step <= checkpoint.step][: -1 if is_extra else -(limit or 0)]:
+
+    def rotate(self, limit: int | None, newest_step: int, best_step: int | None) -> None:
+        """Once the newest is durable. It and the best are always kept, and the best counts towards the limit."""
+        # Those saved outside the plan rotate among themselves, so that they never evict the others.
+        for is_extra, most in ((False, limit), (True, 1)):
+            alike = [each for each in self.own_checkpoints if bool(each.run.get("is_extra")) == is_extra]
+            alike = [each for each in alike if each.step <= newest_step]
+            spare = [each for each in alike if each.step not in (newest_step, best_step)]
+            for old in spare[: max(len(alike) - most, 0)] if most else []:
                 self._remove(old)
+
+    def remove_checkpoints(self) -> None:
+        """The newest goes last, so that a kill meanwhile leaves a run that can still finish."""
+        for checkpoint in self.own_checkpoints:
+            self._remove(checkpoint)
 
     def _remove(self, checkpoint: Checkpoint) -> None:
         checkpoint.remove()
         self.checkpoints.remove(checkpoint)
 
-    def finish(self, model_files: Iterable[str]) -> None:
+    def finish(self, model_files: Iterable[str], step: int) -> None:
         """Note the finished model's files, beside those noted before."""
         checksums = {name: _signature(self.path / name) for name in model_files if (self.path / name).is_file()}
-        self._write_manifest(finished=True, model_files=self._manifest["model_files"] | checksums)
+        self._write_manifest(finished=True, model_step=step, model_files=self._manifest["model_files"] | checksums)
 
     def _write_manifest(self, **changes: Any) -> None:
         self._manifest |= changes

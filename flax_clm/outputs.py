@@ -1,27 +1,36 @@
 """All that a run writes: records, checkpoints in the background, the finished model, and pushes to the Hub."""
 
-import dataclasses
 import logging
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from flax_clm import hosts, parallel
 from flax_clm.arguments import ModelArguments, TrainingArguments
+from flax_clm.checkpoint import Checkpoint, check_finite, open_trained
 from flax_clm.data.loader import Position
 from flax_clm.errors import CheckpointError, FlaxClmError, one_line
-from flax_clm.formats.files import write_json
+from flax_clm.formats.files import write_json, write_text
 from flax_clm.formats.paths import as_path
 from flax_clm.formats.weights import SAFETENSORS, is_weights_file
 from flax_clm.hub.push import BackgroundPusher
 from flax_clm.hub.repository import Repository
+from flax_clm.pretrained.location import STATE
 from flax_clm.pretrained.model import save_pretrained
 from flax_clm.reporting.card import write_card
-from flax_clm.reporting.records import EVAL_RESULTS, TRAIN_RESULTS, Record, Records
+from flax_clm.reporting.records import ARGUMENTS, EVAL_RESULTS, TRAIN_RESULTS, Record, Records, log_record, log_samples
+from flax_clm.reporting.trackers import Samples
 from flax_clm.run import Run
 from flax_clm.train_state import TrainState
 
 logger = logging.getLogger(__name__)
+
+Callback = Callable[[Record], object]
+
+_OF_ONE_HOST = ("coordinator_address", "num_processes", "process_id")
 
 
 def repository_for(model_args: ModelArguments, args: TrainingArguments) -> Repository | None:
@@ -35,23 +44,24 @@ def repository_for(model_args: ModelArguments, args: TrainingArguments) -> Repos
 class Outputs:
     """Every host calls these methods. They act on the leader, the only host with a `run`, and fail on all alike."""
 
-    def __init__(self, run: Run, repository: Repository | None) -> None:
-        self._run, self._repository = run, repository
+    def __init__(self, run: Run, repository: Repository | None, callbacks: Sequence[Callback]) -> None:
+        self._run, self._repository, self._callbacks = run, repository, callbacks
         self._writer = ThreadPoolExecutor(1, "flax_clm-checkpoint")
         self._saving: Future | None = None
         self._pusher: BackgroundPusher | None = None
         self._pushed_step: int | None = None
         self._records: Records | None = None
+        self._early: list[Callable[[Records], None]] = []  # what was reported before the folder was opened
+        self._report_error: Exception | None = None
+        self._has_ended = False
 
     @hosts.leader_only
     def prepare(self) -> None:
         """Before the first step, and without writing to the folder."""
         run = self._run
         self._folder = run.output.path
-        # Exporting a finished run again would undo the user's edits to its files.
         has_weights = any(is_weights_file(path.name, (SAFETENSORS,)) for path in self._folder.glob("*"))
-        is_done = run.plan.is_at_home and run.plan.start_step == run.plan.total_steps
-        self._is_exported = run.output.finished and has_weights and is_done
+        self._was_finished = run.output.finished and has_weights and run.plan.is_at_home
         if self._repository:
             self._repository.only_for_run = None if run.args.hub_model_id else run.start.run_id
             self._pusher = BackgroundPusher(self._repository, self._folder)
@@ -60,8 +70,13 @@ class Outputs:
     def open(self) -> None:
         run = self._run
         run.output.claim(run.start.run_id, run.inputs.reads)
-        self._records = Records(self._folder)
-        self._records.open(resumed_at=run.start.step if run.plan.is_at_home else None)
+        given = {name: value for name, value in run.arguments.items() if value is not None and name not in _OF_ONE_HOST}
+        write_text(self._folder / ARGUMENTS, yaml.safe_dump(given, sort_keys=False, allow_unicode=True))
+        self._records = Records(
+            self._folder, run.args.trackers, run.info, run.start.step if run.plan.is_at_home else None
+        )
+        for report in self._early:
+            report(self._records)
 
     @property
     def _open_records(self) -> Records:
@@ -74,31 +89,86 @@ class Outputs:
     def has_evaluated(self, step: int) -> bool:
         return hosts.from_leader(lambda: self._open_records.evaluation_at(step) is not None)
 
-    @hosts.leader_only
-    def record(self, record: Record) -> None:
-        self._open_records.add(record)
+    def report(self, record: Record, samples: Samples | None = None) -> None:
+        """The hosts don't meet here, which would hold up the devices. So a failure comes out at the next save."""
+        if not hosts.is_leader():
+            return
 
-    def save(self, state: TrainState, position: Position, counters: dict[str, Any], is_extra: bool = False) -> None:
-        """Returns once `state` is copied off the devices. `is_extra` is for a save by the clock or at an interrupt."""
-        self.wait_for_save()  # so that the host holds at most one copy
-        keeps_optimizer = hosts.from_leader(lambda: self._run.args.save_optimizer)
-        copy = parallel.to_host(state if keeps_optimizer else state.replace(opt_state=None))
+        def write(records: Records) -> None:
+            if len(record) > 1:
+                records.add(record)
+            if samples:
+                records.trackers.tell("add_samples", record["step"], samples)
 
-        def write() -> None:
-            self._push_checkpoint(copy.params, int(copy.step), self._run.save(copy, position, counters, is_extra))
+        if len(record) > 1:
+            log_record(record)
+        log_samples(samples or [])
+        try:
+            if self._records:
+                write(self._records)
+            else:
+                self._early.append(write)
+            for callback in self._callbacks if len(record) > 1 else ():
+                callback(dict(record))
+        except Exception as error:
+            self._report_error = self._report_error or error
+
+    def _evaluations(self) -> list[Record]:
+        """Those after some training, on the validation data as it is now."""
+        records = [each for each in self._open_records.history if "eval_loss" in each and each["step"]]
+        return [each for each in records if each["eval_tokens"] == records[-1]["eval_tokens"]]
+
+    def has_stalled(self, patience: int) -> bool:
+        losses = hosts.from_leader(lambda: [each["eval_loss"] for each in self._evaluations()])
+        return bool(losses) and len(losses) - 1 - losses.index(min(losses)) >= patience
+
+    def _best(self) -> Checkpoint | None:
+        saved = {checkpoint.step: checkpoint for checkpoint in self._run.output.own_checkpoints}
+        records = [each for each in self._evaluations() if each["step"] in saved]
+        if not (records and self._run.args.load_best_model_at_end):
+            return None
+        return saved[min(records, key=lambda each: each["eval_loss"])["step"]]
+
+    def open_best(self, state: TrainState) -> tuple[int, Any] | None:
+        """The best step and, on the leader, its trained parameters, not yet read. None if it is this state's."""
+        self.wait_for_save()
+        best = hosts.on_leader(self._best)
+        step = hosts.from_leader(lambda: best.step if best else None)
+        if step is None or step == int(state.step):
+            return None
+        logger.info("Finishing with the weights of step %d, which had the lowest eval_loss", step)
+
+        def open_params() -> Any:
+            assert best is not None
+            best.verify(optimizer=False)
+            return open_trained(best, state)
+
+        return step, hosts.on_leader(open_params)
+
+    def save(self, state: TrainState, position: Position, counters: dict[str, Any], is_extra: bool) -> None:
+        """Returns once the state is copied off the devices. `is_extra` is for a save outside the plan."""
+        self._wait_for_writer()  # so that the host holds at most one copy
+        copy = parallel.to_host(state.replace(frozen=None))
+
+        def write(best: Checkpoint | None) -> None:
+            checkpoint = self._run.save(copy, position, counters, is_extra, best.step if best else None)
+            names = [*checkpoint.record["files"], STATE]
+            self._open_records.trackers.tell("add_files", "checkpoint", checkpoint.step, checkpoint.path, names)
+            self._push_checkpoint(copy.params, checkpoint.step, checkpoint.path)
 
         def start() -> None:
             self._open_records.flush()
-            self._saving = self._writer.submit(write)
+            self._saving = self._writer.submit(write, self._best())
 
         hosts.on_leader(start)
 
     @property
-    def save_has_failed(self) -> bool:
-        return self._saving is not None and self._saving.done() and self._saving.exception() is not None
+    def has_failed(self) -> bool:
+        save_has_failed = self._saving is not None and self._saving.done() and self._saving.exception() is not None
+        return save_has_failed or self._report_error is not None
 
     @hosts.leader_only
-    def wait_for_save(self) -> None:
+    def _wait_for_writer(self) -> None:
         saving, self._saving = self._saving, None
         try:
             _ = saving and saving.result()
@@ -109,34 +179,57 @@ class Outputs:
                 f"Can't save the checkpoint: {one_line(error)}. Earlier ones are untouched."
             ) from error
 
+    def wait_for_save(self) -> None:
+        """Raises whatever has gone wrong with a save or a report."""
+        self._wait_for_writer()
+        hosts.on_leader(self._raise_report_error)
+
+    def _raise_report_error(self) -> None:
+        if self._report_error:
+            raise self._report_error
+
     def _push_checkpoint(self, params: Any, step: int, path: Path) -> None:
         """Unless the finished model is about to follow."""
         plan = self._run.plan
         if self._pusher and step != self._pushed_step and (step < plan.total_steps or plan.stops_early):
             self._pushed_step = step
-            self._pusher.push(dataclasses.replace(self._run.inputs.model, params=params), self._run.notes, step, path)
+            self._pusher.push(self._run.model_with(params), self._run.notes, step, path)
 
     @hosts.leader_only
     def stop(self, params: Any, step: int) -> None:
         logger.info("Stopped at step %d of %d. To go on, drop or raise --stop_steps.", step, self._run.plan.total_steps)
         self._push_checkpoint(params, step, self._run.output.checkpoint_path(step))
+        self._has_ended = True
 
     @hosts.leader_only
-    def finish(self, params: Any, train_results: Record, eval_results: Record | None) -> None:
+    def finish(self, params: Any, step: int, last_step: int, train_results: Callable[[], Record]) -> None:
+        """With the trained parameters of `step`."""
         run, records = self._run, self._open_records
-        step, model = run.plan.total_steps, dataclasses.replace(run.inputs.model, params=params)
-        if eval_results:
-            write_json(self._folder / EVAL_RESULTS, eval_results)
-        elif step > run.plan.start_step:
+        check_finite(params, step)
+        model, has_trained = run.model_with(params), last_step > run.plan.start_step
+        if evaluation := records.evaluation_at(step):
+            write_json(self._folder / EVAL_RESULTS, {name: evaluation[name] for name in evaluation if name != "step"})
+        elif has_trained:
             (self._folder / EVAL_RESULTS).unlink(missing_ok=True)  # they were an earlier model's
-        write_json(self._folder / TRAIN_RESULTS, train_results)
         records.flush()
-        files = [] if self._is_exported else save_pretrained(model, self._folder)
-        files += write_card(self._folder, self._folder.resolve().name, model, run.notes, records.history)
-        run.output.finish(files)
+        # Exporting a finished run again would undo the user's edits to its files.
+        is_exported = self._was_finished and not has_trained and run.output.model_step in (None, step)
+        files = [] if is_exported else save_pretrained(model, self._folder)
+        history = [record for record in records.history if record["step"] <= step]
+        files += write_card(self._folder, self._folder.resolve().name, model, run.notes, history)
+        if not (is_exported and (self._folder / TRAIN_RESULTS).exists()):
+            write_json(self._folder / TRAIN_RESULTS, train_results())
+        run.output.finish(files, step)
         logger.info("The finished model is in %s", self._folder)
+        if run.args.clean_checkpoints_at_end:
+            run.output.remove_checkpoints()
+        elif run.args.load_best_model_at_end:
+            run.output.rotate(run.args.save_total_limit, last_step, step)
+        if not is_exported:
+            records.trackers.tell("add_files", "model", step, self._folder, files)
         if self._pusher:
             self._pusher.push(model, run.notes, step, self._folder)
+        self._has_ended = True
 
     def wait_for_push(self) -> None:
         if self._pusher:
@@ -145,6 +238,6 @@ class Outputs:
     def close(self) -> None:
         self._writer.shutdown()
         if self._records:
-            self._records.close()
+            self._records.close(has_failed=not self._has_ended)
         if self._pusher:
             self._pusher.close()

@@ -54,7 +54,7 @@ class Parallelism:
 
     fsdp: bool = False
 
-    @property
+    @functools.cached_property
     def mesh(self) -> Mesh:
         if not self.fsdp:
             return Mesh(np.array(jax.local_devices()), (AXIS,))
@@ -119,15 +119,14 @@ class Parallelism:
             on_one_device = functools.partial(step, axis_name=AXIS)
             return jax.pmap(on_one_device, AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donated)
 
-        @functools.wraps(step)
-        def on_all_devices(state: Any, batch: Any) -> Any:
+        def step_on_all_devices(state: Any, batch: Any) -> Any:
             with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
                 result = step(state, batch, None)
                 state, metrics = result if updates_state else (None, result)
                 metrics = jax.lax.with_sharding_constraint(metrics, PartitionSpec())
                 return (as_stored(state), metrics) if updates_state else metrics
 
-        return jax.jit(on_all_devices, donate_argnums=donated)
+        return jax.jit(step_on_all_devices, donate_argnums=donated)
 
     def memory_analysis(self, step: Callable[..., Any], state: Any, batch: Any) -> Any:
         """Of a step that updates its state, from shapes alone."""
@@ -162,8 +161,7 @@ def to_host(tree: Tree) -> Tree:
     """A copy in the leader's memory that later steps can't touch. Every host must call it; the others get Nones."""
 
     def fetch(leaf: jax.Array) -> np.ndarray | None:
-        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            leaf = jax.block_until_ready(_replicated(leaf.sharding.mesh)(leaf))  # type: ignore[attr-defined]
+        leaf = within_reach(leaf)
         if not hosts.is_leader():
             return None
         # On a CPU, asarray can give a view of the very buffer that the next step overwrites.
@@ -171,6 +169,13 @@ def to_host(tree: Tree) -> Tree:
         return np.array(leaf.addressable_data(0) if leaf.is_fully_replicated else leaf, copy=is_view or None)
 
     return jax.tree.map(fetch, tree)
+
+
+def within_reach(leaf: jax.Array) -> jax.Array:
+    """The same array, with all of it on this host's devices. Every host must call it."""
+    if leaf.is_fully_addressable or leaf.is_fully_replicated:
+        return leaf
+    return jax.block_until_ready(_replicated(leaf.sharding.mesh)(leaf))  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -1,6 +1,10 @@
 """What a run will do at each step. The leader works it out, and every host follows it."""
 
+import dataclasses
+import functools
+import logging
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +13,10 @@ import optax
 
 from flax_clm.arguments import TrainingArguments
 from flax_clm.data.loader import BatchOrder, Position
-from flax_clm.optimizer import create_learning_rate_fn
+from flax_clm.errors import ArgumentError
+from flax_clm.schedules import create_learning_rate_fn
+
+logger = logging.getLogger(__name__)
 
 
 def batch_shape(args: TrainingArguments) -> tuple[int, int, int]:
@@ -23,6 +30,27 @@ def batch_shape(args: TrainingArguments) -> tuple[int, int, int]:
         micro_batches,
         math.ceil(args.total_train_batch_size / (devices * micro_batches)),
     )
+
+
+def resolve_batch(args: TrainingArguments, block_size: int) -> TrainingArguments:
+    """With --total_train_batch_tokens turned into the accumulation."""
+    if tokens := args.total_train_batch_tokens:
+        devices, rows = jax.device_count(), args.per_device_train_batch_size
+        count, rest = divmod(tokens, unit := devices * rows * block_size)
+        if rest:
+            raise ArgumentError(
+                f"--total_train_batch_tokens {tokens} doesn't divide into micro-batches of {unit} tokens "
+                f"({devices} devices x {rows} rows x {block_size}). "
+                f"Use {f'{count * unit} or ' * bool(count)}{(count + 1) * unit}."
+            )
+        logger.info("Accumulating %d micro-batches of %s tokens", count, f"{unit:,}")
+        args = dataclasses.replace(args, total_train_batch_tokens=None, gradient_accumulation_steps=count)
+    if args.batch_size_rampup_steps and batch_shape(args)[1] == 1:
+        raise ArgumentError(
+            "--batch_size_rampup_steps raises the number of micro-batches, so it needs accumulation. "
+            "Lower --per_device_train_batch_size, and raise --gradient_accumulation_steps to match."
+        )
+    return args
 
 
 @dataclass(frozen=True)
@@ -45,16 +73,39 @@ class Plan:
         return min(self.args.stop_steps or self.total_steps, self.total_steps)
 
     @property
+    def warmup_steps(self) -> int:
+        return self.args.warmup_steps or math.ceil(round(self.args.warmup_ratio * self.total_steps, 6))
+
+    @property
     def learning_rate_fn(self) -> optax.Schedule:
-        return create_learning_rate_fn(self.total_steps, self.args.warmup_steps, self.args.learning_rate)
+        args = self.args
+        shape = (args.lr_scheduler_type, args.final_lr_ratio, args.lr_decay_steps)
+        return create_learning_rate_fn(self.total_steps, self.warmup_steps, args.learning_rate, *shape)
+
+    @functools.cached_property
+    def _epoch_ends(self) -> list[Container[int]]:
+        return self.order.epoch_ends(self.position.rows_consumed, self.start_step)
+
+    def _ends_epoch(self, step: int) -> bool:
+        return any(step in ends for ends in self._epoch_ends)
 
     def logs_at(self, step: int) -> bool:
         return step % self.args.logging_steps == 0 or step == self.total_steps
 
     def saves_at(self, step: int) -> bool:
-        return step % self.args.save_steps == 0 or step == self.last_step
+        strategy = self.args.save_strategy
+        if strategy == "no":
+            return step == self.args.stop_steps
+        return step == self.last_step or (
+            step % self.args.save_steps == 0 if strategy == "steps" else self._ends_epoch(step)
+        )
 
     def evaluates_at(self, step: int) -> bool:
-        """Apart from the evaluation at the end."""
-        every = self.args.eval_steps or self.total_steps
-        return self.args.do_eval and step % every == 0 and 0 < step < self.total_steps
+        """Apart from the evaluations at the start and at the end."""
+        if not (self.args.evaluates and 0 < step < self.total_steps):
+            return False
+        return step % self.args.eval_steps == 0 if self.args.eval_steps else self._ends_epoch(step)
+
+    def must_save_at(self, step: int) -> bool:
+        """Any evaluation may turn out to be the best."""
+        return self.saves_at(step) or (self.args.load_best_model_at_end and self.evaluates_at(step))

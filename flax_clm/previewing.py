@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import re
-from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.data.blocks import Blocks, as_batch
+from flax_clm.data.sources import open_sources
 from flax_clm.data.streams import Stream
 from flax_clm.errors import ArgumentError
 from flax_clm.inputs import load_inputs
@@ -30,24 +30,21 @@ def preview(
     if blocks < 0:
         raise ArgumentError("--blocks must be 0 or more.")
     args = args or TrainingArguments(output_dir=".")
-    only_validation = not any(
-        [data_args.train_file, data_args.dataset_name, data_args.mixture, data_args.train_dataset]
-    )
-    has_validation = bool(data_args.validation_file or data_args.eval_dataset)
-    args = dataclasses.replace(
-        args, do_train=not only_validation, do_eval=args.do_eval or has_validation, dry_run=True, max_steps=1
-    )
+    sources = open_sources(data_args, model_args)
+    has_train, has_validation = any(each.train for each in sources), all(each.validation for each in sources)
+    unneeded: dict[str, Any] = {"eval_tasks": None, "dry_run": True, "max_steps": 1}
+    args = dataclasses.replace(args, do_train=has_train, do_eval=args.do_eval or has_validation, **unneeded)
     if not (model_args.model_name_or_path or model_args.model_type or model_args.config_name):
         if not (model_args.tokenizer_name or model_args.tokenizer_vocab_size):
             raise ArgumentError("A preview needs a tokenizer. Pass --model_name_or_path or --tokenizer_name.")
         model_args = dataclasses.replace(model_args, model_type="bloom")  # its blocks may have any length
-    inputs = load_inputs(model_args, data_args, args, named=None, newest=None)
+    inputs = load_inputs(model_args, data_args, args, named=None, newest=None, sources=sources)
 
     counts, shown = [], []
     for title, corpus in (("Training", inputs.train), ("Validation", inputs.validation)):
         for line, (name, _, source) in zip(corpus.describe(), corpus.parts, strict=True) if corpus else ():
             counts.append(f"{title}: {line}")
-            first = _first_window(source) if isinstance(source, Stream) else source
+            first = source.first_blocks if isinstance(source, Stream) else source
             if first.has_chats:
                 counts[-1] += f", {first.token_count / (len(first) * first.size):.1%} full"
             for index in range(min(blocks, len(first)) if corpus is (inputs.train or inputs.validation) else 0):
@@ -56,12 +53,6 @@ def preview(
                 )
                 shown += [f"{heading}\n{_show(first, index, inputs.model.tokenizer)}"]
     return "\n\n".join(["\n".join(counts), *[_LEGEND] * bool(shown), *shown])
-
-
-def _first_window(stream: Stream) -> Blocks:
-    unshuffled = dataclasses.replace(stream.source, options=dataclasses.replace(stream.source.options, shuffle=False))
-    with closing(dataclasses.replace(stream, source=unshuffled).windows(seed=None)) as windows:
-        return next(windows)[1]
 
 
 def _show(blocks: Blocks, index: int, tokenizer: Any) -> str:

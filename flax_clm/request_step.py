@@ -21,16 +21,16 @@ class Request(IntEnum):
 
 
 def _train_step(
-    state: TrainState, inputs: tuple[Batch, jax.Array], axis_name: str | None
+    state: TrainState, inputs: tuple[Batch, jax.Array], axis_name: str | None, reduce_loss: str
 ) -> tuple[TrainState, Metrics]:
     batch, requests = inputs
-    state, metrics = train_step(state, batch, axis_name)
+    state, metrics = train_step(state, batch, axis_name, reduce_loss)
     return state, metrics | {"request": jax.lax.pmax(requests.max(), axis_name) if axis_name else requests.max()}
 
 
 class RequestStep:
-    def __init__(self, layout: Parallelism) -> None:
-        self._step = layout.compile(_train_step, updates_state=True)
+    def __init__(self, layout: Parallelism, reduce_loss: str) -> None:
+        self._step = layout.compile(functools.partial(_train_step, reduce_loss=reduce_loss), updates_state=True)
         shape = (1, jax.local_device_count(), 1)
         self._sharded = functools.cache(lambda request: layout.shard(np.full(shape, request, np.int32)))
 

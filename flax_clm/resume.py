@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_clm.arguments import TrainingArguments
+from flax_clm.arguments.fields import flag_fields
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import json_checksum
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # Settings that are checksums, whose values would tell the user nothing.
 DATA, TOKENIZER, WEIGHTS = "training data", "tokenizer", "starting weights"
+LORA = "the adaptation"
 BATCH = "the global batch size (--total_train_batch_size, or else devices x per-device batch x accumulation)"
 _BATCH_FLAGS = ("total_train_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
 DATA_FLAGS = (
@@ -38,6 +40,9 @@ DATA_FLAGS = (
     "--shuffle_buffer_size",
 )
 
+# A checkpoint that doesn't mention one of these was saved without it.
+_UNLESS_SAVED = {f"--{field.name}": field.default for field in flag_fields(TrainingArguments)} | {LORA: "none"}
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -48,6 +53,7 @@ class Identity:
 
     def changed_settings(self, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
         saved = checkpoint.run.get("settings", {})
+        saved = saved and _UNLESS_SAVED | saved
         changed = {name: (saved[name], now) for name, now in self.settings.items() if saved.get(name, now) != now}
         # `auto` may mean another type on other hardware, and a type by name may be the one that `auto` meant.
         if not {"--dtype", "dtype"} <= changed.keys():
@@ -150,13 +156,15 @@ def _from_own(output: OutputDir, args: TrainingArguments, identity: Identity) ->
     newest = _newest_whole(output, may_be_none=overwrite and not output.run_id)
     for folder in output.incomplete_checkpoints():
         # Only the first save can be cut short with no whole checkpoint before it.
-        if newest is None and step_of(folder) > args.save_steps:
+        if newest is None and args.save_strategy == "steps" and step_of(folder) > args.save_steps:
             raise _none_is_whole(output, f"{folder / STATE} is missing.")
         if newest is None or step_of(folder) > newest.step:
             logger.warning("Skipping a checkpoint: %s is missing.", folder / STATE)
     if newest is None:
         if output.finished:
-            raise CheckpointError(f"{output.path} holds a finished run but none of its checkpoints. {afresh}.")
+            raise CheckpointError(
+                f"{output.path} holds a finished run but none of its checkpoints, so it can't go on. {afresh}."
+            )
         if not overwrite and any(checkpoint.run for checkpoint in output.checkpoints):
             raise CheckpointError(f"{output.path} holds checkpoints of another run. {afresh}.")
         return Start()
@@ -222,7 +230,7 @@ def _from_named(output: OutputDir, args: TrainingArguments, identity: Identity, 
             "Hugging Face's recipe saved it, so it can't give %s. Its settings can't be compared either.", lacks
         )
     elif not named.has_optimizer:
-        logger.warning("It was saved with --no_save_optimizer, so AdamW's moments start again from zero.")
+        logger.warning("It was saved with --no_save_optimizer, so the optimizer's state starts again from zero.")
     start = Start(named, resumed_from=_origin(output, named), changed=frozenset(changed))
     return dataclasses.replace(start, run_id=named.run["id"]) if same_run else start
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import time
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,20 @@ import jax
 import numpy as np
 
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments, as_list
-from flax_clm.checkpoint import open_state, save_checkpoint
+from flax_clm.checkpoint import Checkpoint, open_state, save_checkpoint
 from flax_clm.data.corpus import ENDLESS
 from flax_clm.data.loader import BatchOrder, Position
-from flax_clm.errors import CheckpointError
+from flax_clm.errors import ArgumentError, CheckpointError
 from flax_clm.formats.files import file_checksum, json_checksum
 from flax_clm.formats.paths import as_path, holds
+from flax_clm.formats.weights import ADAPTER
 from flax_clm.inputs import Inputs, load_inputs
 from flax_clm.output_dir import OutputDir, step_of
-from flax_clm.plan import Plan, batch_shape
-from flax_clm.resume import BATCH, DATA, DATA_FLAGS, TOKENIZER, WEIGHTS, Identity, choose_start, named_checkpoint
+from flax_clm.plan import Plan, batch_shape, resolve_batch
+from flax_clm.pretrained.adapter import Adapter
+from flax_clm.pretrained.model import PretrainedModel
+from flax_clm.reporting.trackers import DATE, RunInfo, run_info
+from flax_clm.resume import BATCH, DATA, DATA_FLAGS, LORA, TOKENIZER, WEIGHTS, Identity, choose_start, named_checkpoint
 from flax_clm.train_state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -32,6 +37,12 @@ _MATHS = (
     "adam_epsilon",
     "max_grad_norm",
     "warmup_steps",
+    "warmup_ratio",
+    "lr_scheduler_type",
+    "final_lr_ratio",
+    "lr_decay_steps",
+    "reduce_loss",
+    "batch_size_rampup_steps",
     "seed",
     "dataloader_drop_last",
 )
@@ -45,7 +56,7 @@ class Run:
         self, model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments, output: OutputDir
     ) -> None:
         self.args = args
-        self._arguments = model_args.public() | data_args.public() | args.public()
+        self.arguments = model_args.public() | data_args.public() | args.public()
         self.output = output
         self.output.check_usable(model_args.cache_root, args.overwrite_output_dir)
         named = named_checkpoint(self.output, args.resume_from_checkpoint) if args.resume_from_checkpoint else None
@@ -54,9 +65,17 @@ class Run:
 
         assert self.inputs.train is not None
         self.corpus = self.inputs.train
-        batch_size, _, _ = batch_shape(args)
+        self.args = args = resolve_batch(args, self.corpus.size)
+        batch_size, micro_batches, _ = batch_shape(args)
         seed = args.seed if data_args.shuffle else None
-        self.order = BatchOrder(self.corpus.epoch_blocks, batch_size, seed, args.dataloader_drop_last)
+        self.order = BatchOrder(
+            self.corpus.epoch_blocks,
+            batch_size,
+            seed,
+            args.dataloader_drop_last,
+            micro_batches,
+            args.batch_size_rampup_steps,
+        )
 
         self._settings = self._current_settings(model_args, data_args)
         if named is None:
@@ -66,12 +85,12 @@ class Run:
             self._settings[WEIGHTS] = saved[WEIGHTS]
 
         rows_consumed = self._starting_position()
-        steps_left = self.order.steps_left(rows_consumed, args.num_train_epochs)
+        last_step = self.order.last_step(rows_consumed, self.start.step, args.num_train_epochs)
         self.plan = Plan(
             args=dataclasses.replace(args, hub_token=None),
             order=self.order,
             start_step=self.start.step,
-            total_steps=args.max_steps if args.max_steps > 0 else self.start.step + steps_left,
+            total_steps=args.max_steps if args.max_steps > 0 else last_step,
             position=Position(
                 rows_consumed, self.start.checkpoint.run.get("sources") if self.start.checkpoint else None
             ),
@@ -79,6 +98,8 @@ class Run:
             is_at_home=self.start.run_id == output.run_id,
             blocked_steps=frozenset(map(step_of, output.in_the_way(self.start.run_id, self.inputs.reads))),
         )
+        earlier = self.start.checkpoint.run if self.start.checkpoint and self.plan.is_at_home else {}
+        self._first_start = earlier.get("first_start") or time.strftime(DATE)
         self._provenance = self._describe_origins(model_args, data_args)
         self._check_steps()
         self._log_plan()
@@ -93,6 +114,9 @@ class Run:
             **dict(zip(DATA_FLAGS, shaping, strict=True)),
             "--max_steps": max(args.max_steps, 0) or None,
             "--num_train_epochs": None if args.max_steps > 0 else args.num_train_epochs,
+            "--optim": args.optimizer_name,
+            "the micro-batches of the ramp-up": self.order.micro_batches if args.batch_size_rampup_steps else None,
+            LORA: str(self.inputs.lora or "none"),
             "--dtype": args.dtype_name(model_args),
             "dtype": np.dtype(model.decoder.dtype).name,
             BATCH: self.order.batch_size,
@@ -112,7 +136,9 @@ class Run:
             return "@".join(filter(None, [weights.name.lower(), weights.revision]))
         if weights.path.resolve() == self.output.path.resolve():
             return "."  # the finished model replaces them, so their content can't tell one run from another
-        return json_checksum([file_checksum(path) for path in weights.weights().paths])
+        if (weights.path / ADAPTER).is_file():
+            return file_checksum(weights.path / ADAPTER)
+        return self.inputs.lora.base.checksum if self.inputs.lora else weights.weights_checksum()
 
     def _starting_position(self) -> int:
         checkpoint = self.start.checkpoint
@@ -156,8 +182,11 @@ class Run:
                 f"The checkpoint is at step {self.start.step}, and this run ends at step {self.plan.total_steps}. "
                 "Raise --max_steps or --num_train_epochs."
             )
+        room = self.plan.total_steps - self.plan.warmup_steps
+        if (self.args.lr_decay_steps or 0) > max(room, 0):
+            raise ArgumentError(f"--lr_decay_steps is more than the {max(room, 0)} steps after the warm-up. Lower it.")
         for step in sorted(self.plan.blocked_steps):
-            if self.start.step < step <= self.plan.last_step and self.plan.saves_at(step):
+            if self.start.step < step <= self.plan.last_step and self.plan.must_save_at(step):
                 folder = self.output.checkpoint_path(step)
                 why = "reads" if any(holds(folder, path) for path in self.inputs.reads) else "didn't write"
                 raise CheckpointError(
@@ -173,11 +202,15 @@ class Run:
             logger.info("Data: %s%s", line, f"; {rows * share / len(part.blocks):.3g} passes" if is_counted else "")  # type: ignore[arg-type]
         epoch = "" if self.order.blocks == ENDLESS else f", {self.order.steps_per_epoch:,} an epoch"
         logger.info("Updates: %s of %d blocks%s", f"{self.plan.total_steps:,}", self.order.batch_size, epoch)
-        if args.warmup_steps >= self.plan.total_steps:
+        if args.batch_size_rampup_steps > self.plan.total_steps:
+            logger.warning("The batch's ramp-up outlasts the run, so it won't reach its full size.")
+        if isinstance(args.profile_steps, list) and args.profile_steps[0] > self.plan.total_steps:
+            logger.warning("--profile_steps starts after the run's last step, so there will be no profile.")
+        if self.plan.warmup_steps >= self.plan.total_steps:
             logger.warning(
                 "The warm-up of %d steps outlasts the run's %d, so the learning rate will reach only %.3g, not %g. "
                 "Lower --warmup_steps.",
-                args.warmup_steps,
+                self.plan.warmup_steps,
                 self.plan.total_steps,
                 self.plan.learning_rate_fn(self.plan.total_steps - 1),
                 args.learning_rate,
@@ -185,12 +218,29 @@ class Run:
 
     def open_stored(self, template: TrainState) -> dict[str, Any]:
         """The fields of the starting state that come from files, not yet read."""
-        if self.start.checkpoint is None:
-            return {"params": self.inputs.stored_params()}
-        stored = open_state(self.start.checkpoint, template)
-        return {
-            name: value for name, value in stored.items() if name != "dropout_rng" or "--seed" not in self.start.changed
-        }
+        checkpoint, changed = self.start.checkpoint, self.start.changed
+        if checkpoint is None:
+            return {"frozen" if template.lora else "params": self.inputs.stored_params()}
+        has_other_optimizer = checkpoint.run.get("settings", {}).get("--optim", "adamw") != self.args.optimizer_name
+        if has_other_optimizer and checkpoint.has_optimizer:
+            logger.warning("It was saved with another optimizer, so this one's state starts from zero.")
+        stored = open_state(checkpoint, template, with_optimizer=not has_other_optimizer)
+        if "--seed" in changed:
+            stored.pop("dropout_rng", None)
+        return stored | ({"frozen": self.inputs.stored_params()} if template.lora else {})
+
+    def model_with(self, params: Any) -> PretrainedModel:
+        """With these trained parameters, which are on the host. Frozen weights are read from their files again."""
+        model, lora = self.inputs.model, self.inputs.lora
+        if lora is None:
+            return dataclasses.replace(model, params=params)
+        return dataclasses.replace(
+            model, params=lora.attach(self.inputs.open_params(), params), adapter=Adapter(lora, params)
+        )
+
+    @property
+    def info(self) -> RunInfo:
+        return run_info(self.start.run_id, self.args, self.arguments, self._first_start)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -201,11 +251,15 @@ class Run:
             "total_steps": self.plan.total_steps,
             "settings": self._settings,
             "tokenizer_recipe": self.inputs.tokenizer_recipe,
+            "first_start": self._first_start,
+            "run_name": self.info.name,
             "provenance": self._provenance,
-            "arguments": self._arguments,
+            "arguments": self.arguments,
         }
 
-    def save(self, state: TrainState, position: Position, counters: dict[str, Any], is_extra: bool) -> Path:
+    def save(
+        self, state: TrainState, position: Position, counters: dict[str, Any], is_extra: bool, best_step: int | None
+    ) -> Checkpoint:
         checkpoint = save_checkpoint(
             self.output.make_room(int(state.step)),
             state,
@@ -214,8 +268,9 @@ class Run:
             save_optimizer=self.args.save_optimizer,
             run=self.notes | {"sources": position.sources, "counters": counters, "is_extra": is_extra},
         )
-        self.output.add(checkpoint, self.args.save_total_limit)
-        return checkpoint.path
+        self.output.add(checkpoint)
+        self.output.rotate(self.args.save_total_limit, checkpoint.step, best_step)
+        return checkpoint
 
 
 def _short_name(data_args: DataTrainingArguments) -> str:
@@ -236,4 +291,6 @@ def log_model(inputs: Inputs, training: bool) -> None:
     )
     if not (training or inputs.weights):
         logger.warning("These are fresh, random weights. To evaluate trained ones, pass --model_name_or_path.")
+    if inputs.lora:
+        logger.info("Training %s parameters: %s", f"{inputs.lora.parameter_count:,}", inputs.lora)
     logger.info("Attention: %s, since %s", *model.decoder.attention_kernel(training))

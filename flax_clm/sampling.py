@@ -19,6 +19,7 @@ import numpy as np
 from flax_clm.errors import ArgumentError, ModelError, explain_out_of_memory, one_line
 from flax_clm.models.decoder import Cursor, Decoder, Params, output_head
 from flax_clm.ops.loss import centred, head_logits
+from flax_clm.parallel import within_reach
 from flax_clm.pretrained.model import PretrainedModel, load_pretrained
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def generate(
         raise ModelError("This model has no tokenizer. Name one with --tokenizer_name.")
     is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], dict))
     listed: Any = [prompts] if is_single else prompts
-    encoded = [_encode(model.tokenizer, prompt, chat) for prompt in listed]
+    encoded = [encode_prompt(model.tokenizer, prompt, chat) for prompt in listed]
     decode = functools.partial(model.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     texts = []
     for prompt, new in zip(encoded, generate_ids(model, encoded, **options), strict=True):
@@ -61,7 +62,7 @@ def generate(
     return texts[0] if is_single else texts
 
 
-def _encode(tokenizer: Any, prompt: Prompt, chat: bool) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: Prompt, chat: bool) -> list[int]:
     if isinstance(prompt, str) and prompt.encode(errors="replace").decode() != prompt:
         raise ArgumentError("A prompt isn't valid UTF-8.")
     if isinstance(prompt, str) and not chat:
@@ -155,7 +156,7 @@ def _generate_batch(
     settings = _Sampler(*(np.float32(max(value, 1e-20)) for value in sampler)) if sampler.temperature else None
     with explain_out_of_memory("Lower --batch_size or --max_new_tokens."):
         done = _run(model.decoder, model.params, tokens, padding, start, limits, _end_tokens(model), settings, keys)
-        tokens, stops, is_finite = jax.device_get(done)
+        tokens, stops, is_finite = jax.device_get(jax.tree.map(within_reach, done))
     if not is_finite:
         raise ModelError("The model's logits aren't finite. Try --dtype float32.")
     return [tokens[row, start : stops[row]].tolist() for row in range(len(prompts))]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import time
 import uuid
 from contextlib import ExitStack, closing
 from typing import Any
@@ -10,16 +11,18 @@ from flax_clm import hosts
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import ArgumentError, CheckpointError, explain_out_of_memory
-from flax_clm.evaluation import evaluate_corpus
+from flax_clm.evaluation.evaluator import Evaluation
 from flax_clm.formats.files import write_json
 from flax_clm.formats.paths import as_path, holds
 from flax_clm.inputs import Inputs, load_inputs
 from flax_clm.interrupts import stopping
 from flax_clm.output_dir import OutputDir
 from flax_clm.parallel import Parallelism
-from flax_clm.reporting.records import EVAL_RESULTS, Records, summary
+from flax_clm.reporting.records import EVAL_RESULTS, Records, log_record, log_samples
+from flax_clm.reporting.trackers import DATE, run_info
 from flax_clm.run import log_model
 from flax_clm.startup import joined, share_inputs, starting_params
+from flax_clm.train_state import TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -39,15 +42,16 @@ def evaluate(
         output = hosts.on_leader(lambda: stack.enter_context(closing(OutputDir(args.output_dir, lock=True))))
         found = hosts.on_leader(interrupts.cut_short(lambda: _find(output, model_args, data_args, args)))
         shared = share_inputs(lambda: found[0], interrupts, model_args, data_args, args)
+        evaluator, model = shared.evaluator(args, layout), shared.model
+        state = TrainState(None, model.params, None, None, None, model.decoder, None)
         with explain_out_of_memory("The weights alone don't fit. Pass --fsdp to shard them over the devices."):
-            params = starting_params(shared.model, hosts.on_leader(lambda: found[0].stored_params()), args.seed, layout)
-        assert shared.validation is not None
-        rows = args.per_device_eval_batch_size
-        results = evaluate_corpus(shared.model.decoder, params, shared.validation, rows, layout, interrupts.agreed)
-        if results is None:
+            params = starting_params(state, hosts.on_leader(lambda: found[0].stored_params()), args.seed, layout)
+        evaluation = evaluator(state.replace(params=params), interrupts.agreed)
+        if evaluation is None:
             raise stopping(interrupts.agreed())
-        hosts.on_leader(lambda: _report(output, *found, results, model_args))
-    return results
+        arguments = model_args.public() | data_args.public() | args.public()
+        hosts.on_leader(lambda: _report(output, *found, evaluation, model_args, args, arguments))
+    return evaluation.results
 
 
 def _find(
@@ -64,17 +68,26 @@ def _find(
 
 
 def _report(
-    output: OutputDir, inputs: Inputs, step: int, results: dict[str, float], model_args: ModelArguments
+    output: OutputDir,
+    inputs: Inputs,
+    step: int,
+    evaluation: Evaluation,
+    model_args: ModelArguments,
+    args: TrainingArguments,
+    arguments: dict[str, Any],
 ) -> None:
-    record = {"step": step} | results
-    if output.finished or output.checkpoints or output.foreign_entry(model_args.cache_root):
-        logger.info("%s", summary(record))
-    else:
+    record = {"step": step} | evaluation.results
+    log_samples(evaluation.samples)
+    if not evaluation.results:
+        return
+    log_record(record)
+    if not (output.finished or output.checkpoints or output.foreign_entry(model_args.cache_root)):
         output.claim(output.run_id or uuid.uuid4().hex, inputs.reads)
-        with closing(Records(output.path)) as records:
-            records.open(resumed_at=None)
+        info = run_info(uuid.uuid4().hex, args, arguments, time.strftime(DATE))
+        with closing(Records(output.path, args.trackers, info, resumed_at=None)) as records:
             records.add(record)
-    write_json(output.path / EVAL_RESULTS, results)
+            records.trackers.tell("add_samples", step, evaluation.samples)
+    write_json(output.path / EVAL_RESULTS, evaluation.results)
 
 
 def _check_output(output: OutputDir, model_args: ModelArguments, args: TrainingArguments) -> None:

@@ -11,14 +11,12 @@ import jax
 from flax_clm import hosts
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.data.blocks import as_batch
-from flax_clm.data.corpus import Corpus
-from flax_clm.models.config import DecoderConfig
 from flax_clm.output_dir import OutputDir
 from flax_clm.parallel import Parallelism
 from flax_clm.plan import Plan, batch_shape
-from flax_clm.pretrained.model import PretrainedModel
+from flax_clm.reporting.flops import flops_per_token
 from flax_clm.run import Run
-from flax_clm.startup import joined, share_inputs, state_template
+from flax_clm.startup import Shared, joined, share_inputs, state_template
 from flax_clm.steps import train_step
 
 
@@ -57,19 +55,20 @@ def dry_run(model_args: ModelArguments, data_args: DataTrainingArguments, args: 
         )
         plan = hosts.from_leader(lambda: run.plan)
         shared = share_inputs(lambda: run.inputs, interrupts, model_args, data_args, args)
-        assert shared.train is not None
-        corpus = shared.train
-        return hosts.on_each(interrupts.cut_short(lambda: _size_up(shared.model, plan, corpus)))
+        return hosts.on_each(interrupts.cut_short(lambda: _size_up(shared, plan)))
 
 
-def _size_up(model: PretrainedModel, plan: Plan, corpus: Corpus) -> DryRun:
-    available, block_size = device_bytes(), corpus.size
-    state, needed = _memory(model, plan, plan.args, corpus)
+def _size_up(shared: Shared, plan: Plan) -> DryRun:
+    assert shared.train is not None
+    available, block_size = device_bytes(), shared.train.size
+    state, needed = _memory(shared, plan, plan.args)
     leaner = _leaner_flags(plan.args) if needed > available else ()
-    fitting = (flags for flags in leaner if _memory(model, plan, _with(plan.args, flags), corpus)[1] <= available)
+    fitting = (flags for flags in leaner if _memory(shared, plan, _with(plan.args, flags))[1] <= available)
     spelt = (f"--{name}" if value is True else f"--{name} {value}" for name, value in next(fitting, {}).items())
-    tokens = plan.total_steps * plan.order.batch_size * block_size
-    flops = tokens * flops_per_token(model.decoder.config, block_size)
+    ramp = range(1, min(plan.order.rampup_steps, plan.total_steps) + 1)
+    tokens = (sum(map(plan.order.size_at, ramp)) + (plan.total_steps - len(ramp)) * plan.order.batch_size) * block_size
+    adapted = shared.lora.parameter_count if shared.lora else 0
+    flops = tokens * flops_per_token(shared.model.decoder.config, block_size, adapted=adapted)
     return DryRun(plan.total_steps, tokens, flops, state, needed, available, " ".join(spelt) or None)
 
 
@@ -97,10 +96,12 @@ def _leaner_flags(args: TrainingArguments) -> Iterator[dict]:
         yield flags | {"gradient_checkpointing": True}
 
 
-def _memory(model: PretrainedModel, plan: Plan, args: TrainingArguments, corpus: Corpus) -> tuple[int, float]:
+def _memory(shared: Shared, plan: Plan, args: TrainingArguments) -> tuple[int, float]:
     """The bytes on one device of the state, and of the whole step as the compiler lays it out."""
+    model, corpus = shared.model, shared.train
+    assert corpus is not None
     layout, decoder = Parallelism(args.fsdp), model.decoder.clone(gradient_checkpointing=args.gradient_checkpointing)
-    template = state_template(dataclasses.replace(model, decoder=decoder), plan)
+    template = state_template(dataclasses.replace(model, decoder=decoder), shared.lora, plan)
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding(x)), template)
     state_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(state))
     names = as_batch([], corpus.size, corpus.is_packed)
@@ -113,12 +114,3 @@ def _memory(model: PretrainedModel, plan: Plan, args: TrainingArguments, corpus:
         return state_bytes, math.inf
     kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return state_bytes, kept + sizes.temp_size_in_bytes
-
-
-def flops_per_token(config: DecoderConfig, block_size: int) -> int:
-    """Of the matrix products, forward and backward. As is usual, it counts masked scores but no recomputation."""
-    projections = 2 * config.width * config.head_dim * (config.heads + config.kv_heads)
-    mlp = (3 if config.gated_mlp else 2) * config.width * config.mlp_width
-    keys = sum(min(layer.attention.window or block_size, block_size) for layer in config.layers)
-    head = config.vocab_size * (config.embedding_width or config.width)
-    return 6 * (len(config.layers) * (projections + mlp) + 2 * keys * config.heads * config.head_dim + head)

@@ -1,5 +1,6 @@
 """From what the leader has found to every host: the model, the data and the starting state."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,20 +15,24 @@ from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingAr
 from flax_clm.data.corpus import Corpus
 from flax_clm.data.sources import open_sources
 from flax_clm.errors import ArgumentError, DataError
+from flax_clm.evaluation.evaluator import Evaluator
+from flax_clm.evaluation.tasks import Task
 from flax_clm.inputs import Inputs, make_blocks, model_of
 from flax_clm.interrupts import Interrupts
 from flax_clm.models.decoder import Params, init_params
+from flax_clm.models.lora import Lora
 from flax_clm.optimizer import create_optimizer, with_schedule_at
 from flax_clm.parallel import Parallelism
 from flax_clm.plan import Plan
 from flax_clm.pretrained.model import PretrainedModel
+from flax_clm.reporting.trackers import check_installed
 from flax_clm.train_state import TrainState
 
 _DETERMINISTIC = "--xla_gpu_exclude_nondeterministic_ops=true"
 # Hosts need no shared disk, so these may differ between them.
 _OWN_FLAGS = {"process_id", "output_dir", "cache_dir", "resume_from_checkpoint", "train_file", "validation_file"}
 _OWN_FLAGS |= {"dataset_name", "model_name_or_path", "config_name", "tokenizer_name", "preprocessing_num_workers"}
-_OWN_FLAGS |= {"mixture", "chat_template"}
+_OWN_FLAGS |= {"mixture", "chat_template", "eval_tasks"}
 
 
 @contextmanager
@@ -35,6 +40,7 @@ def joined(
     model_args: ModelArguments, data_args: DataTrainingArguments, args: TrainingArguments
 ) -> Iterator[Interrupts]:
     """Start JAX on all hosts, and check that they were all asked for the same."""
+    check_installed(args.trackers)
     is_new_flag = args.deterministic and _DETERMINISTIC not in os.environ.get("XLA_FLAGS", "")
     if is_new_flag:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
@@ -60,6 +66,12 @@ class Shared:
     model: PretrainedModel  # with the weights' shapes in place of the weights
     train: Corpus | None
     validation: Corpus | None
+    tasks: list[Task]
+    lora: Lora | None
+
+    def evaluator(self, args: TrainingArguments, layout: Parallelism) -> Evaluator:
+        is_chat = any(data and data.has_chats for data in (self.train, self.validation))
+        return Evaluator(self.model, self.validation, self.tasks, is_chat, args, layout)
 
 
 def share_inputs(
@@ -71,12 +83,13 @@ def share_inputs(
 ) -> Shared:
     """The others tokenise after the leader, so on a shared disk they find its cache."""
     described = hosts.from_leader(lambda: ((model := inputs().model).config, model.tokenizer, model.generation_config))
+    extras = hosts.from_leader(lambda: (inputs().tasks, inputs().lora))
 
     def load() -> Shared:
         if hosts.is_leader():
-            return Shared(inputs().model, inputs().train, inputs().validation)
+            return Shared(inputs().model, inputs().train, inputs().validation, *extras)
         model = model_of(*described, model_args, args)
-        return Shared(model, *make_blocks(open_sources(data_args, model_args), model, model_args, args))
+        return Shared(model, *make_blocks(open_sources(data_args, model_args), model, model_args, args), *extras)
 
     shared = hosts.on_each(interrupts.cut_short(load))
     checksums = hosts.exchange(
@@ -87,17 +100,12 @@ def share_inputs(
     return shared
 
 
-def starting_params(model: PretrainedModel, stored: Params | None, seed: int, layout: Parallelism) -> Params:
-    """`stored` counts only on the leader. Without it, the weights are fresh."""
-    if hosts.from_leader(lambda: stored is not None):
-        return layout.place(stored, model.params)
-    return layout.create(lambda: init_params(model.decoder.config, jax.random.PRNGKey(seed)))
-
-
-def state_template(model: PretrainedModel, plan: Plan) -> TrainState:
+def state_template(model: PretrainedModel, lora: Lora | None, plan: Plan) -> TrainState:
     """The state's shapes."""
-    tx = create_optimizer(plan.args, plan.learning_rate_fn)
-    return jax.eval_shape(lambda params: _fresh_state(model.decoder, params, tx, plan.args.seed), model.params)
+    tx = create_optimizer(plan.args, plan.learning_rate_fn, model.decoder.dtype)
+    params = jax.eval_shape(lora.init, jax.random.PRNGKey(0)) if lora else model.params
+    state = jax.eval_shape(lambda params: _fresh_state(model.decoder, params, tx, plan.args.seed), params)
+    return state.replace(frozen=model.params, lora=lora) if lora else state
 
 
 def _fresh_state(decoder: Any, params: Params, tx: Any, seed: int) -> TrainState:
@@ -105,15 +113,22 @@ def _fresh_state(decoder: Any, params: Params, tx: Any, seed: int) -> TrainState
     return TrainState.create(decoder=decoder, params=params, tx=tx, dropout_rng=np.array([1, seed], np.uint32))
 
 
+def starting_params(template: TrainState, stored: Params | None, seed: int, layout: Parallelism) -> Params:
+    """`stored` counts only on the leader. Without it, they are fresh."""
+    if hosts.from_leader(lambda: stored is not None):
+        return layout.place(stored, template.params)
+    init = template.lora.init if template.lora else functools.partial(init_params, template.decoder.config)
+    return layout.create(init, np.array([0, seed], np.uint32))
+
+
 def starting_state(
-    model: PretrainedModel, plan: Plan, open_stored: Callable[[TrainState], dict[str, Any]], layout: Parallelism
+    template: TrainState, plan: Plan, open_stored: Callable[[TrainState], dict[str, Any]], layout: Parallelism
 ) -> TrainState:
     """The fields that `open_stored` finds on the leader, read piece by piece, and fresh values for the rest."""
-    template, seed = state_template(model, plan), plan.args.seed
-    stored = hosts.on_leader(lambda: open_stored(template)) or {}
+    stored, seed = hosts.on_leader(lambda: open_stored(template)) or {}, plan.args.seed
     names = hosts.from_leader(lambda: sorted(stored.keys() - {"params"}))
     fields = {name: layout.place(stored.get(name), getattr(template, name)) for name in names}
-    fields["params"] = starting_params(model, stored.get("params"), seed, layout)
+    fields["params"] = starting_params(template, stored.get("params"), seed, layout)
 
     def the_rest(params: Params) -> TrainState:
         state = _fresh_state(template.decoder, params, template.tx, seed)
@@ -121,4 +136,4 @@ def starting_state(
         state = state.replace(step=step, opt_state=with_schedule_at(state.opt_state, step))
         return state.replace(**dict.fromkeys(fields))  # passing those through would copy them
 
-    return layout.create(the_rest, fields["params"]).replace(**fields)
+    return layout.create(the_rest, fields["params"]).replace(**fields, lora=template.lora)

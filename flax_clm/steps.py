@@ -14,13 +14,26 @@ import jax.numpy as jnp
 import optax
 
 from flax_clm import parallel
+from flax_clm.errors import ArgumentError
 from flax_clm.models.decoder import Decoder, Params, output_head
-from flax_clm.ops.loss import IGNORED, Head, fused_loss
+from flax_clm.ops.loss import IGNORED, Head, fused_loss, token_scores
 from flax_clm.optimizer import with_schedule_at
 from flax_clm.train_state import TrainState
 
 Batch = Mapping[str, jax.Array]
 Metrics = dict[str, jax.Array]
+
+
+def _hidden_states(
+    decoder: Decoder,
+    params: Params,
+    input_ids: jax.Array,
+    dropout_rng: jax.Array | None,
+    position_ids: jax.Array | None,
+) -> jax.Array:
+    hidden = decoder.apply({"params": params}, input_ids, dropout_rng, None, position_ids, method=Decoder.hidden_states)
+    assert isinstance(hidden, jax.Array)
+    return hidden
 
 
 def summed_loss(
@@ -31,8 +44,7 @@ def summed_loss(
     dropout_rng: jax.Array | None = None,
     position_ids: jax.Array | None = None,
 ) -> jax.Array:
-    hidden = decoder.apply({"params": params}, input_ids, dropout_rng, None, position_ids, method=Decoder.hidden_states)
-    assert isinstance(hidden, jax.Array)
+    hidden = _hidden_states(decoder, params, input_ids, dropout_rng, position_ids)
 
     def loss_of_rows(hidden: jax.Array, targets: jax.Array, head: Head) -> jax.Array:
         flat = hidden.reshape(-1, hidden.shape[-1])
@@ -59,8 +71,15 @@ def _sum_over(axis_name: str | None, tree: Any) -> Any:
     return jax.lax.psum(tree, axis_name) if axis_name else tree
 
 
-def train_step(state: TrainState, batch: Batch, axis_name: str | None = "batch") -> tuple[TrainState, Metrics]:
-    """The state after one update, and the batch's mean `loss`, its `targets` and its `grad_norm` before clipping."""
+def train_step(
+    state: TrainState, batch: Batch, axis_name: str | None = "batch", reduce_loss: str = "mean"
+) -> tuple[TrainState, Metrics]:
+    """The state after one update, and the batch's mean `loss`, its `targets` and its `grad_norm` before clipping.
+
+    With `reduce_loss="sum"`, the gradient is that of the sum over all targets.
+    """
+    if reduce_loss not in ("mean", "sum"):
+        raise ArgumentError(f"reduce_loss must be mean or sum, not {reduce_loss!r}.")
     input_ids, targets, positions = _unpack(batch, -1, batch["input_ids"].shape[-2])
     rng = jax.random.fold_in(state.dropout_rng, state.step)
     rng = jax.random.fold_in(rng, jax.lax.axis_index(axis_name) if axis_name else 0)
@@ -70,20 +89,21 @@ def train_step(state: TrainState, batch: Batch, axis_name: str | None = "batch")
     def loss_and_grads(index: Any) -> tuple[jax.Array, Params]:
         rows = (input_ids[index], targets[index], jax.random.fold_in(rng, index))
         packing = None if positions is None else positions[index]
-        loss, pull_back = jax.vjp(lambda params: summed_loss(state.decoder, params, *rows, packing), state.params)
+        loss, pull_back = jax.vjp(
+            lambda params: summed_loss(state.decoder, state.weights(params), *rows, packing), state.params
+        )
         return loss, parallel.as_stored(pull_back(jnp.asarray(scale, jnp.float32))[0])
 
     if len(input_ids) == 1:
         totals = loss_and_grads(0)
     else:
-        totals, _ = jax.lax.scan(
-            lambda totals, index: (optax.tree.add(totals, loss_and_grads(index)), None),
-            (jnp.zeros(()), optax.tree.zeros_like(state.params)),
-            jnp.arange(len(input_ids)),
-        )
+        # Micro-batches of padding at the end aren't computed, so one program serves every size of a ramp-up.
+        needed = jnp.max(jnp.arange(1, len(targets) + 1) * (targets != IGNORED).any(axis=(1, 2)))
+        zeros = (jnp.zeros(()), optax.tree.zeros_like(state.params))
+        totals = jax.lax.fori_loop(0, needed, lambda index, sums: optax.tree.add(sums, loss_and_grads(index)), zeros)
     (loss, grads), count = _sum_over(axis_name, (totals, jnp.sum(targets != IGNORED)))
     divisor = jnp.maximum(count, 1)
-    grads = optax.tree.scale(1 / (divisor * scale), grads)
+    grads = optax.tree.scale(1 / (divisor * scale) if reduce_loss == "mean" else 1 / scale, grads)
     metrics = {"loss": loss / divisor, "targets": count, "grad_norm": optax.tree.norm(grads)}
 
     with jax.named_scope("update"):
@@ -98,9 +118,31 @@ def train_step(state: TrainState, batch: Batch, axis_name: str | None = "batch")
     return updated, metrics | {"loss_scale": state.loss_scale.scale}
 
 
+def _scores(state: TrainState, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    """[rows, targets, 2]: each target's loss, and whether it was the model's first choice."""
+
+    def of_rows(hidden: jax.Array, targets: jax.Array, head: Head) -> jax.Array:
+        flat = hidden.reshape(-1, hidden.shape[-1])
+        scores = token_scores(flat, head, targets.reshape(-1), state.decoder.config.logit_softcap)
+        return scores.reshape(*targets.shape, 2)
+
+    return parallel.on_own_rows(of_rows, hidden, targets, whole=(output_head(state.weights()),))
+
+
 def eval_step(state: TrainState, batch: Batch, axis_name: str | None = "batch") -> Metrics:
-    """The batch's mean `loss` without dropout, and its number of `targets`."""
+    """The batch's mean `loss` without dropout, its number of `targets`, and how many of them were `correct`."""
     input_ids, targets, positions = _unpack(batch, -1)
-    loss = summed_loss(state.decoder, state.params, input_ids, targets, None, positions)
-    loss, count = _sum_over(axis_name, (loss, jnp.sum(targets != IGNORED)))
-    return {"loss": loss / jnp.maximum(count, 1), "targets": count}
+    scores = _scores(state, _hidden_states(state.decoder, state.weights(), input_ids, None, positions), targets)
+    (loss, correct), count = _sum_over(axis_name, (scores.sum(axis=(0, 1)), jnp.sum(targets != IGNORED)))
+    return {"loss": loss / jnp.maximum(count, 1), "targets": count, "correct": correct}
+
+
+def score_step(state: TrainState, batch: Batch, axis_name: str | None, examples: int) -> jax.Array:
+    """[examples, 2]: the summed loss of each example's targets, and how many were the model's first choice.
+
+    The head is applied only at `places`, where there are `targets`, each of which has its example in `owners`.
+    """
+    batch = {name: array.reshape(-1, array.shape[-1]) for name, array in batch.items()}
+    hidden = _hidden_states(state.decoder, state.weights(), batch["input_ids"], None, batch["position_ids"])
+    scores = _scores(state, jnp.take_along_axis(hidden, batch["places"][..., None], axis=1), batch["targets"])
+    return _sum_over(axis_name, jax.ops.segment_sum(scores.reshape(-1, 2), batch["owners"].reshape(-1), examples))

@@ -33,6 +33,9 @@ class TrainState(struct.PyTreeNode):
     loss_scale: LossScale | None
     decoder: Any = struct.field(pytree_node=False)
     tx: optax.GradientTransformation = struct.field(pytree_node=False)
+    # Under LoRA, `params` are the adapters, and these are the model's own weights.
+    frozen: Any = None
+    lora: Any = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def create(cls, *, decoder: Any, params: Any, tx: optax.GradientTransformation, dropout_rng: Any) -> "TrainState":
@@ -47,6 +50,14 @@ class TrainState(struct.PyTreeNode):
             decoder=decoder,
             tx=tx,
         )
+
+    def weights(self, params: Any = None) -> Any:
+        """What the decoder reads, with these `params` or the state's own."""
+        params = self.params if params is None else params
+        return self.lora.attach(self.frozen, params) if self.lora else params
+
+    def __repr__(self) -> str:
+        return f"TrainState(step {self.step}, {getattr(self.decoder, 'config', None)})"
 
     @property
     def apply_fn(self) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import pytest
 from tests.loopback_hub import LoopbackHub
 
 # Before any test imports JAX or huggingface_hub, which read these once. Slow tests need the Hub and its cache.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 

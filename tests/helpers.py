@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -161,8 +162,8 @@ def records(folder, having="step"):
 
 
 def untimed_records(folder):
-    timed = ("train_time", "train_tokens_per_second")
-    return [{name: value for name, value in record.items() if name not in timed} for record in records(folder)]
+    timed = re.compile("time|per_second|tflops|mfu|wait|memory")
+    return [{name: value for name, value in record.items() if not timed.search(name)} for record in records(folder)]
 
 
 def flax_arrays(path):
@@ -181,6 +182,7 @@ def snapshot(folder):
 def assert_same_run(first, second):
     """Bit for bit: the finished model, the last checkpoint's optimizer, and every record."""
     last = f"checkpoint-{checkpoint_steps(first)[-1]}"
-    for name in ("model.safetensors", f"{last}/flax_model.msgpack", f"{last}/opt_state.msgpack"):
+    (weights,) = [path.name for path in (first / last).glob("*_model.*")]
+    for name in ("model.safetensors", f"{last}/{weights}", f"{last}/opt_state.msgpack"):
         assert (first / name).read_bytes() == (second / name).read_bytes(), name
     assert untimed_records(first) == untimed_records(second)

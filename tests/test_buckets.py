@@ -86,7 +86,7 @@ def test_the_rules_on_overwriting_hold_in_a_bucket(cli, flags, s3, bucket):
     cli(*flags, "--seed", 1).refused("--seed")
     cli(*flags, "--overwrite_output_dir", "--stop_steps", 1).ok()
     names = {name.rpartition("/")[2] for name in s3.ls(f"{bucket}/a") if "tfevents" not in name}
-    assert names == {"checkpoint-1", "flax_clm_run.json", "metrics.jsonl", "notes.txt"}
+    assert names == {"checkpoint-1", "flax_clm_run.json", "metrics.jsonl", "notes.txt", "run_arguments.yaml"}
 
 
 def test_bad_urls_are_named(cli, flags, s3, bucket):

@@ -7,7 +7,8 @@ import time
 import pytest
 
 import flax_clm
-from flax_clm import checkpoint, evaluation, inputs, request_step
+from flax_clm import checkpoint, inputs, request_step
+from flax_clm.evaluation import validation
 from flax_clm.flags import parse_training_flags
 from tests.helpers import assert_same_run, checkpoint_steps, records, run_script, script_command
 
@@ -15,8 +16,8 @@ PHASES = {
     "tokenising": (inputs, "make_blocks", 1),
     "compiling": (request_step.RequestStep, "compile", 1),
     "a step": (request_step.RequestStep, "__call__", 3),
-    "an evaluation": (evaluation, "DataLoader", 1),
-    "the last evaluation": (evaluation, "DataLoader", 2),
+    "an evaluation": (validation, "DataLoader", 1),
+    "the last evaluation": (validation, "DataLoader", 2),
     "a save": (checkpoint, "write_msgpack", 1),
 }
 

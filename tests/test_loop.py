@@ -114,22 +114,8 @@ def test_the_schedule_counts_updates(cli, flags, out):
     assert "reach only 0.001," in log
 
 
-def test_tensorboard_has_every_record(cli, flags, out):
-    cli(*flags, "--do_eval").ok()
-    data, scalars = next(out.glob("events.out.tfevents.*")).read_bytes(), {}
-    while data:
-        (size,) = struct.unpack("<Q", data[:8])
-        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        scalars |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
-    wanted = {(each["step"], name): value for each in records(out) for name, value in each.items() if name != "step"}
-    assert scalars == pytest.approx(wanted)
-    assert {"train_time", "train_loss", "train_learning_rate", "eval_loss", "eval_perplexity"} <= {
-        t for _, t in scalars
-    }
-    assert json.loads((out / "train_results.json").read_text())["train_steps"] == 6
-
-
-def test_the_step_compiles_once_also_after_a_resume(cli, flags, caplog):
+def test_the_step_compiles_once_also_after_a_resume_and_during_a_ramp_up(cli, flags, caplog):
+    flags += ["--gradient_accumulation_steps", 3, "--batch_size_rampup_steps", 5, "--per_device_train_batch_size", 1]
     for extra in (["--stop_steps", 3], []):
         caplog.clear()
         with jax.log_compiles(), caplog.at_level(logging.WARNING):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from flax_clm.parallel import device_grid
-from tests.helpers import NO_DROPOUT, ROOT, records, run_script
+from tests.helpers import NO_DROPOUT, ROOT, untimed_records, run_script
 
 
 def test_a_run_moves_between_sizes_and_layouts(flags, tmp_path, out):
@@ -19,8 +19,8 @@ def test_a_run_moves_between_sizes_and_layouts(flags, tmp_path, out):
     run_script(*flags, "--fsdp", "--stop_steps", 3, devices=4).ok()
     run_script(*flags, "--stop_steps", 6).ok()
     run_script(*flags, "--fsdp", devices=2).ok()
-    for moved, unbroken in zip(records(out), records(tmp_path / "unbroken"), strict=True):
-        for name in moved.keys() - {"train_time", "train_tokens_per_second", "eval_perplexity"}:
+    for moved, unbroken in zip(untimed_records(out), untimed_records(tmp_path / "unbroken"), strict=True):
+        for name in moved.keys() - {"eval_perplexity"}:
             assert moved[name] == pytest.approx(unbroken[name], abs=1e-4), name
 
 

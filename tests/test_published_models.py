@@ -1,6 +1,7 @@
 """Real models from the Hub, against PyTorch."""
 
 import json
+import os
 
 import pytest
 import transformers
@@ -81,3 +82,12 @@ def test_a_base_model_learns_to_answer_in_a_chats_form_and_stop(cli, tmp_path, o
     assert cli(out, "--chat", "--prompt", question, command="generate").ok().out == wanted + "\n"
     chat = transformers.pipeline("text-generation", str(out))([{"role": "user", "content": question}], do_sample=False)
     assert chat[0]["generated_text"][-1]["content"] == wanted
+
+
+@pytest.mark.skipif("LAMBADA" not in os.environ, reason="set LAMBADA to the file of its test passages")
+def test_gpt2_gets_its_published_lambada_scores(cli, out):
+    task = f"lambada={os.environ['LAMBADA']}"
+    cli("--model_name_or_path", "openai-community/gpt2", "--eval_tasks", task, "--output_dir", out).ok()
+    results = json.loads((out / "eval_results.json").read_text())
+    print(results)
+    assert (round(results["eval_lambada_acc"], 4), round(results["eval_lambada_perplexity"], 2)) == (0.3256, 40.06)

@@ -81,7 +81,7 @@ def test_no_record_is_lost_or_doubled_around_a_kill(cli, flags, tmp_path, out, m
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "evaluate_blocks", interrupt)
+        patch.setattr("flax_clm.evaluation.validation.run_batches", interrupt)
         assert cli(*flags).status == 130
     assert checkpoint_steps(out) == [7]
     cli(*flags, "--stop_steps", 11).ok()
@@ -169,7 +169,7 @@ def test_a_checkpoint_without_its_optimizer_needs_the_flag(cli, flags, out):
     cli(*flags, "--no_save_optimizer", "--stop_steps", 2).ok()
     assert not (out / "checkpoint-2" / "opt_state.msgpack").exists()
     cli(*flags).refused("--no_save_optimizer")
-    assert "moments start again" in cli(*flags, RESUME, out / "checkpoint-2").ok().log
+    assert "state starts again" in cli(*flags, RESUME, out / "checkpoint-2").ok().log
     saved = flax_arrays(out / "checkpoint-6" / "opt_state.msgpack")
     assert (saved["0/count"], saved["2/count"]) == (4, 6)
 
@@ -241,6 +241,7 @@ def test_overwriting_removes_only_the_former_runs_own_files(cli, flags, out, unb
         path.write_text("mine")
     assert "Step 1:" in cli(*flags, OVERWRITE, "--stop_steps", 1).ok().log
     left = {"checkpoint-1", "checkpoint-4", "checkpoint-best", "flax_clm_run.json", "metrics.jsonl", "notes.txt"}
+    left.add("run_arguments.yaml")
     assert {path.name for path in out.iterdir()} - left == {next(out.glob("events.*")).name}
     cli(*flags, OVERWRITE).ok()
     assert [path.read_text() for path in notes] == ["mine"] * 3

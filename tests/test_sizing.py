@@ -5,6 +5,7 @@ from flax_clm import dry_run, sizing
 from flax_clm.flags import parse_training_flags
 from flax_clm.models.families import decoder_config
 from flax_clm.pretrained.config import build_config
+from flax_clm.reporting.flops import flops_per_token
 from tests.helpers import run_script
 
 
@@ -29,9 +30,3 @@ def test_the_flags_that_it_suggests_do_fit(flags, monkeypatch):
     remedy = size_up().remedy
     assert f"--total_train_batch_size {64 * jax.device_count()}" in remedy
     assert str(size_up(*remedy.split())).endswith("It fits.")
-
-
-def test_flops_follow_megatrons_formula():
-    layers, width, length, vocab = 12, 768, 1024, 50257
-    wanted = 72 * layers * width**2 * (1 + length / (6 * width) + vocab / (12 * layers * width))
-    assert sizing.flops_per_token(decoder_config(build_config({"model_type": "gpt2"})), length) == pytest.approx(wanted)

@@ -10,7 +10,8 @@ from flax.traverse_util import flatten_dict
 
 from flax_clm import TrainingArguments, TrainState, create_learning_rate_fn, create_optimizer, parallel, train_step
 from flax_clm.data.blocks import TextBlocks
-from flax_clm.evaluation import evaluate_blocks
+from flax_clm.data.corpus import Corpus
+from flax_clm.evaluation.validation import Validation
 from flax_clm.ops.loss import IGNORED
 from flax_clm.parallel import Hardware
 from flax_clm.train_state import LossScale
@@ -46,6 +47,28 @@ def test_every_target_weighs_the_same_however_rows_are_grouped():
         state, metrics = step(state_of(model), {"input_ids": ids.reshape(shape), "labels": labels.reshape(shape)})
         assert_close(metrics, {"loss": loss, "targets": 94, "grad_norm": optax.tree.norm(grads)}, 1e-5)
         assert_close(state.params, optax.tree.sub(model.params, grads), 1e-6)
+
+
+def test_a_summed_loss_is_averaged_nowhere():
+    model, ids = tiny_model("gpt2", noise=0.1), random_ids(2, 3, 16)
+
+    def total(params):
+        logits = model.decoder.apply({"params": params}, ids.reshape(6, 16))[:, :-1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids.reshape(6, 16)[:, 1:]).sum()
+
+    summing = jax.vmap(functools.partial(train_step, reduce_loss="sum"), (None, 0), None, axis_name="batch")
+    state, metrics = jax.jit(summing)(state_of(model), {"input_ids": ids[:, :, None]})
+    loss, grads = jax.jit(jax.value_and_grad(total))(model.params)
+    assert metrics["loss"] * metrics["targets"] == pytest.approx(loss, 1e-6)
+    assert_close(optax.tree.sub(model.params, state.params), grads, 1e-4)
+
+
+def test_micro_batches_of_padding_are_not_computed():
+    """Had the second been, its NaNs would be in the gradient."""
+    model, ids = tiny_model("llama", noise=0.1), random_ids(2, 1, 8) % 90
+    ids[1], model.params["tokens"]["embedding"][96] = 96, np.nan
+    _, metrics = step(state_of(model), {"input_ids": ids, "labels": np.where(ids == 96, IGNORED, ids)})
+    assert np.isfinite(metrics["grad_norm"])
 
 
 def test_dropout_differs_between_steps_micro_batches_and_devices():
@@ -150,10 +173,9 @@ def test_evaluation_does_not_depend_on_the_batch_size():
     rows = [ids[None, start : start + 16] for start in range(0, len(ids), 16)]
     losses = [optax.softmax_cross_entropy_with_integer_labels(model(row)[:, :-1], row[:, 1:]) for row in rows]
     wanted = np.concatenate(losses, axis=1).mean()
+    accuracy = np.concatenate([model(row)[0, :-1].argmax(axis=-1) == row[0, 1:] for row in rows]).mean()
     for batch_size in (1, 4, 16):
-        results = evaluate_blocks(
-            model.decoder, model.params, TextBlocks.of_ids(ids, 16), batch_size, parallel.Parallelism()
-        )
-        assert results == pytest.approx(
-            {"eval_loss": wanted, "eval_perplexity": np.exp(wanted), "eval_tokens": 94}, 1e-5
+        validation = Validation(Corpus.of(TextBlocks.of_ids(ids, 16)), None, batch_size, parallel.Parallelism())
+        assert validation(state_of(model)) == pytest.approx(
+            {"eval_loss": wanted, "eval_perplexity": np.exp(wanted), "eval_tokens": 94, "eval_accuracy": accuracy}, 1e-5
         )

@@ -1,8 +1,8 @@
 """Every setting of a run. The command line's flags are these classes' fields, and each is checked once, here."""
 
 from flax_clm.arguments.data import DataTrainingArguments
-from flax_clm.arguments.fields import as_list
+from flax_clm.arguments.fields import as_list, as_names
 from flax_clm.arguments.model import DTYPES, ModelArguments
 from flax_clm.arguments.training import TrainingArguments
 
-__all__ = ["DTYPES", "DataTrainingArguments", "ModelArguments", "TrainingArguments", "as_list"]
+__all__ = ["DTYPES", "DataTrainingArguments", "ModelArguments", "TrainingArguments", "as_list", "as_names"]

@@ -17,6 +17,10 @@ _TRAINING_DATA = ("dataset_name", "train_file", "mixture", "train_dataset")
 _FOR_THE_WHOLE_MIXTURE = {"mixture", "block_size", "shuffle", "preprocessing_num_workers"}
 
 
+def _is_given(value: Any) -> bool:
+    return value is not None and not (isinstance(value, str) and not value)
+
+
 def _spelt(name: str) -> str:
     return name if name.endswith("_dataset") else f"--{name}"
 
@@ -75,7 +79,7 @@ class DataTrainingArguments(Arguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [name for name in _TRAINING_DATA if getattr(self, name) is not None and getattr(self, name) != ""]
+        given = [name for name in _TRAINING_DATA if _is_given(getattr(self, name))]
         if len(given) > 1:
             raise ArgumentError(f"Pass {' or '.join(map(_spelt, given[:2]))}, not both.")
         if self.validation_file and self.eval_dataset is not None:

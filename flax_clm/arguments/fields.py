@@ -11,8 +11,9 @@ from flax_clm.errors import ArgumentError
 
 
 def flag(default: Any, help: str, **rules: Any) -> Any:
-    """A field. `rules` may hold `at_least`, `below`, `choices`, `secret` for what is never shown or saved, and
-    `convert`, which takes a list or a mapping.
+    """A field, with `rules` for its value: `at_least`, `at_most`, `below`, `choices`.
+
+    A `secret` is never shown or saved. `convert` takes a list or a mapping.
     """
     return dataclasses.field(default=default, repr=not rules.get("secret"), metadata={"help": help, **rules})
 
@@ -27,11 +28,16 @@ def flag_fields(arguments: Any) -> list[dataclasses.Field]:
 
 
 def takes_several(field: dataclasses.Field) -> bool:
-    return list[str] in typing.get_args(field.type)
+    return list[value_type(field)] in typing.get_args(field.type)  # type: ignore[misc]
 
 
 def as_list(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) and value else list(value or [])
+
+
+def as_names(value: str | list[str] | None) -> list[str]:
+    """Names may be parted by commas too."""
+    return [name.strip() for each in as_list(value) for name in each.split(",") if name.strip()]
 
 
 def value_type(field: dataclasses.Field) -> Any:
@@ -45,7 +51,7 @@ def _typed(field: dataclasses.Field, value: Any) -> Any:
         return value
     if takes_several(field) and isinstance(value, list | tuple):
         values = [_typed(field, each) for each in value]
-        return values[0] if len(values) == 1 else values or None
+        return values[0] if len(values) == 1 else values
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -67,8 +73,14 @@ class Arguments:
                 raise ArgumentError(f"--{field.name} must be at least {rules['at_least']}, not {value}.")
             if "below" in rules and value >= rules["below"]:
                 raise ArgumentError(f"--{field.name} must be below {rules['below']}, not {value}.")
+            if "at_most" in rules and value > rules["at_most"]:
+                raise ArgumentError(f"--{field.name} must be at most {rules['at_most']}, not {value}.")
             if "choices" in rules and value not in rules["choices"]:
                 raise ArgumentError(f"--{field.name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+
+    def changed(self) -> list[str]:
+        """The fields that don't have their defaults."""
+        return [field.name for field in flag_fields(self) if getattr(self, field.name) != field.default]
 
     def public(self) -> dict[str, Any]:
         """The values that may be written to a file."""

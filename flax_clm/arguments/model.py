@@ -36,6 +36,13 @@ class ModelArguments(Arguments):
     )
     chat_template: str | None = flag(None, "Jinja file of the chat template, or a model whose template to use.")
     resize_token_embeddings: bool = flag(False, "Grow the model's vocabulary to fit a tokenizer with added tokens.")
+    lora_rank: int | None = flag(None, "Freeze the weights, and train LoRA adapters of this rank.", at_least=1)
+    lora_alpha: float | None = flag(
+        None, "Adapters are scaled by this over the rank. By default twice the rank.", at_least=1e-6
+    )
+    lora_target_modules: str | list[str] | None = flag(
+        None, "Names of the matrices to adapt, as peft has them. By default all those in the layers."
+    )
     use_fast_tokenizer: bool = flag(True, "Use the tokenizer's Rust form. Few have another in transformers 5.")
     cache_dir: str | None = flag(None, "Where downloads, tokenised text and compiled programs are kept.")
     dtype: str = flag(
@@ -52,6 +59,16 @@ class ModelArguments(Arguments):
             raise ArgumentError("--cache_dir must be on this machine's disk.")
         if self.model_revision and not self.model_name_or_path:
             raise ArgumentError("--model_revision needs --model_name_or_path.")
+        if (self.lora_alpha or self.lora_target_modules) and not self.lora_rank:
+            raise ArgumentError(f"--lora_{'alpha' if self.lora_alpha else 'target_modules'} needs --lora_rank.")
+        if self.lora_rank and not self.model_name_or_path:
+            raise ArgumentError(
+                "--lora_rank needs --model_name_or_path: adapters are saved without the frozen weights."
+            )
+        if self.lora_rank and self.resize_token_embeddings:
+            raise ArgumentError(
+                "--lora_rank freezes the embeddings, so --resize_token_embeddings' new ones can't learn."
+            )
         if self.tokenizer_vocab_size and (self.tokenizer_name or self.model_name_or_path):
             other = "--tokenizer_name" if self.tokenizer_name else "--model_name_or_path"
             raise ArgumentError(f"--tokenizer_vocab_size trains a new tokenizer, but {other} brings one. Drop one.")

@@ -4,9 +4,13 @@ import dataclasses
 import re
 from dataclasses import dataclass
 
-from flax_clm.arguments.fields import Arguments, flag
+from flax_clm.arguments.fields import Arguments, as_list, as_names, flag
 from flax_clm.arguments.model import ModelArguments
 from flax_clm.errors import ArgumentError
+
+SCHEDULES = ("linear", "cosine", "constant", "inverse_sqrt", "warmup_stable_decay")
+TRACKERS = ("tensorboard", "wandb")
+TASKS = ("hellaswag", "lambada")
 
 
 @dataclass(kw_only=True)
@@ -24,11 +28,23 @@ class TrainingArguments(Arguments):
     total_train_batch_size: int | None = flag(
         None, "Rows in one update on any number of devices; sets the accumulation.", at_least=1
     )
+    total_train_batch_tokens: int | None = flag(None, "The same in tokens, padding included.", at_least=1)
+    batch_size_rampup_steps: int = flag(
+        0, "Updates over which the number of micro-batches rises to the full one.", at_least=0, below=10**6
+    )
+    reduce_loss: str = flag("mean", "Over all the targets of an update.", choices=("mean", "sum"))
     fsdp: bool = flag(False, "Shard the weights, gradients and optimizer state over the devices.")
     gradient_checkpointing: bool = flag(False, "Recompute each layer in the backward pass, to save memory.")
     dataloader_drop_last: bool = flag(False, "Drop an incomplete last training block and batch; don't pad them.")
-    learning_rate: float = flag(5e-5, "AdamW's rate at the end of the warm-up.", at_least=0)
-    weight_decay: float = flag(0.0, "AdamW's decay, which spares biases and norms.", at_least=0)
+    optim: str = flag(
+        "adamw", "muon is for the layers' matrices, with AdamW for the rest.", choices=("adamw", "adafactor", "muon")
+    )
+    adafactor: bool = flag(False, "The same as --optim adafactor.")
+    learning_rate: float = flag(5e-5, "The rate at the end of the warm-up.", at_least=0)
+    lr_scheduler_type: str = flag("linear", "What the rate does after the warm-up.", choices=SCHEDULES)
+    final_lr_ratio: float = flag(0.0, "The share of the rate that it decays to.", at_least=0, at_most=1)
+    lr_decay_steps: int | None = flag(None, "Of warmup_stable_decay. By default a tenth of the run.", at_least=1)
+    weight_decay: float = flag(0.0, "Weights shrink by this times the rate, except biases and norms.", at_least=0)
     adam_beta1: float = flag(0.9, "Decay of AdamW's first moment.", at_least=0, below=1)
     adam_beta2: float = flag(0.999, "Decay of AdamW's second moment.", at_least=0, below=1)
     adam_epsilon: float = flag(1e-8, "Added to AdamW's denominator.", at_least=1e-37)
@@ -38,12 +54,34 @@ class TrainingArguments(Arguments):
         -1, "Updates to make. If positive, it overrides --num_train_epochs.", at_least=-1, below=2**31
     )
     warmup_steps: int = flag(0, "Updates over which the rate rises from 0.", at_least=0, below=2**31)
+    warmup_ratio: float = flag(0.0, "The same as a share of the run.", at_least=0, at_most=1)
     stop_steps: int | None = flag(None, "Save a checkpoint and stop at this step; the schedule stays.", at_least=1)
     logging_steps: int = flag(500, "Updates between records of the training loss.", at_least=1)
-    eval_steps: int | None = flag(None, "Updates between evaluations. There is always one at the end.", at_least=1)
+    report_to: str | list[str] = flag(
+        "tensorboard", "tensorboard, wandb, both or none. metrics.jsonl is always written."
+    )
+    run_name: str | None = flag(None, "The run's name in the trackers. By default the output folder's.")
+    add_seed_and_date_to_run_name: bool = flag(False, "Add the seed, and the time of the run's first start.")
+    peak_tflops: float | None = flag(
+        None, "Of one device, for MFU. Known for TPUs, A100, H100 and H200.", at_least=1e-9
+    )
+    profile_steps: int | list[int] | None = flag(None, "The first and the last step of a JAX profile.")
+    eval_steps: int | None = flag(
+        None, "Updates between evaluations; by default an epoch. There is always one at the end.", at_least=1
+    )
+    eval_on_start: bool = flag(False, "Evaluate before the first step too.")
+    eval_tasks: str | list[str] | None = flag(None, "hellaswag, lambada or both: from the Hub, or as NAME=FILE.")
+    sample_prompts: str | list[str] | None = flag(None, "Prompts to continue, greedily, at each evaluation.")
+    sample_max_new_tokens: int = flag(64, "The most tokens in such a sample.", at_least=1, below=10**6)
+    load_best_model_at_end: bool = flag(False, "Finish with the weights that had the lowest eval_loss.")
+    early_stopping_patience: int | None = flag(
+        None, "Finish after this many evaluations in a row without a lower eval_loss.", at_least=1
+    )
+    save_strategy: str = flag("steps", "When to save checkpoints.", choices=("steps", "epoch", "no"))
     save_steps: int = flag(500, "Updates between checkpoints. There is always one at the end.", at_least=1)
     save_minutes: float = flag(30.0, "Also save after this long without a checkpoint; 0 for never.", at_least=0)
     save_total_limit: int | None = flag(None, "Keep only this many of the newest checkpoints.", at_least=0)
+    clean_checkpoints_at_end: bool = flag(False, "Delete the checkpoints once the finished model is written.")
     save_optimizer: bool = flag(True, "Put the optimizer's state in checkpoints, which exact resuming needs.")
     seed: int = flag(42, "Seed of the fresh weights, the order of the data and dropout.", at_least=0, below=2**32)
     bf16: bool = flag(False, "The same as --dtype bfloat16.")
@@ -67,8 +105,8 @@ class TrainingArguments(Arguments):
         super().__post_init__()
         if not self.output_dir:
             raise ArgumentError("--output_dir is empty. Name a folder.")
-        if self.total_train_batch_size and self.gradient_accumulation_steps > 1:
-            raise ArgumentError("--total_train_batch_size sets --gradient_accumulation_steps. Pass only one of them.")
+        self._check_optimization()
+        self._check_reporting()
         if len({value is None for value in (self.coordinator_address, self.num_processes, self.process_id)}) > 1:
             raise ArgumentError("Pass --coordinator_address, --num_processes and --process_id together.")
         if self.coordinator_address is not None and not re.fullmatch(r".+:\d{1,5}", self.coordinator_address):
@@ -79,6 +117,53 @@ class TrainingArguments(Arguments):
             raise ArgumentError("Pass --bf16 or --fp16, not both.")
         if self.max_steps <= 0 and self.num_train_epochs == 0:
             raise ArgumentError("--num_train_epochs must be above 0, unless --max_steps is.")
+
+    def _changed(self, *names: str) -> list[str]:
+        return [f"--{name}" for name in names if name in self.changed()]
+
+    def _check_optimization(self) -> None:
+        batch = ("total_train_batch_tokens", "total_train_batch_size", "gradient_accumulation_steps")
+        for alternatives in (batch, ("warmup_ratio", "warmup_steps")):
+            if len(given := self._changed(*alternatives)) > 1:
+                raise ArgumentError(f"{given[0]} sets {given[1]}. Pass only one of them.")
+        if self.adafactor and self.optim == "muon":
+            raise ArgumentError("--adafactor contradicts --optim muon. Drop one.")
+        if self.lr_decay_steps and self.lr_scheduler_type != "warmup_stable_decay":
+            raise ArgumentError("--lr_decay_steps needs --lr_scheduler_type warmup_stable_decay.")
+        if self.final_lr_ratio and self.lr_scheduler_type == "constant":
+            raise ArgumentError("--final_lr_ratio needs a schedule that decays, which constant doesn't.")
+
+    def _check_reporting(self) -> None:
+        if unknown := [name for name in as_names(self.report_to) if name.lower() not in (*TRACKERS, "none")]:
+            raise ArgumentError(f"--report_to takes {', '.join(TRACKERS)} or none, not {unknown[0]!r}.")
+        if unknown := [name for name in self.tasks if name not in TASKS]:
+            raise ArgumentError(f"--eval_tasks takes {' or '.join(TASKS)}, or NAME=FILE, not {unknown[0]!r}.")
+        if len(self.tasks) < len(as_list(self.eval_tasks)):
+            raise ArgumentError("--eval_tasks names a task twice.")
+        steps = self.profile_steps
+        if steps is not None and not (isinstance(steps, list) and len(steps) == 2 and 1 <= steps[0] <= steps[1]):
+            raise ArgumentError("--profile_steps takes a first and a last step, counted from 1, as in 10 12.")
+        if (given := self._changed("load_best_model_at_end", "early_stopping_patience")) and not self.do_eval:
+            raise ArgumentError(f"{given[0]} goes by eval_loss, so it needs --do_eval.")
+        if self.load_best_model_at_end and self.save_strategy == "no":
+            raise ArgumentError("--load_best_model_at_end needs checkpoints. Drop --save_strategy no.")
+
+    @property
+    def optimizer_name(self) -> str:
+        return "adafactor" if self.adafactor else self.optim
+
+    @property
+    def trackers(self) -> set[str]:
+        return {name.lower() for name in as_names(self.report_to)} - {"none"}
+
+    @property
+    def tasks(self) -> dict[str, str]:
+        """Each task's file, or "" for the Hub."""
+        return {each.partition("=")[0].lower(): each.partition("=")[2] for each in as_list(self.eval_tasks)}
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.do_eval or self.eval_tasks or self.sample_prompts)
 
     def dtype_name(self, model_args: ModelArguments) -> str:
         """What --dtype, --bf16 and --fp16 ask for together."""

@@ -27,12 +27,15 @@ class TextBlocks:
     stop: int
     size: int
     is_packed: bool = False  # each document is on its own
+    end_token: int | None = None  # which ends a document too, where the data has it
     checksum: str = ""
     has_chats = False
 
     @classmethod
     def of_ids(cls, ids: np.ndarray, size: int) -> "TextBlocks":
-        return cls(Tokens("the token ids", ids, range(len(ids), len(ids) + 1, len(ids))), 0, len(ids), size)
+        return cls(
+            Tokens("the token ids", ids, range(len(ids), len(ids) + 1, len(ids)), is_from_text=False), 0, len(ids), size
+        )
 
     def __len__(self) -> int:
         # A last block of one token has nothing to predict.
@@ -57,10 +60,10 @@ class TextBlocks:
         ids = self.tokens.ids[start:stop]
         if not self.is_packed:
             return Block(ids)
-        if self.tokens.end_token is not None:
-            return Block(ids, None, np.flatnonzero(ids[:-1] == self.tokens.end_token) + 1)
         ends = self.tokens.document_ends[documents_before(self.tokens, start) : documents_before(self.tokens, stop - 1)]
-        return Block(ids, None, np.asarray(ends) - start)
+        return Block(
+            ids, None, np.append(np.asarray(ends, int) - start, np.flatnonzero(ids[:-1] == self.end_token) + 1)
+        )
 
 
 def documents_before(tokens: Tokens, at: int) -> int:

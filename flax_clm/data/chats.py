@@ -4,6 +4,7 @@ The spans are found by rendering the chat again with a marker in place of each r
 suits templates that trim replies, or that treat the last turn differently.
 """
 
+import json
 import os
 import re
 from typing import Any, NamedTuple
@@ -25,6 +26,12 @@ class Rendered(NamedTuple):
 
 def _shared_start(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071
+
+
+def _names(tools: Any) -> list[str]:
+    """Of tools, or of calls to them."""
+    functions = [each.get("function", each) for each in tools or [] if isinstance(each, dict)]
+    return [str(each["name"]) for each in functions if isinstance(each, dict) and "name" in each]
 
 
 class Template:
@@ -85,16 +92,25 @@ class Template:
         return Rendered(text, [(len(chat.messages[0]["content"]), len(text))] * len(chat.replies), bool(chat.replies))
 
     def _check_nothing_is_lost(self, chat: Chat, text: str) -> None:
-        """Templates skip a role that they don't know. They may rightly reword what the model or a tool said."""
-        at = 0
-        for number, message in enumerate(chat.messages, start=1):
-            if message["role"] not in ("assistant", "tool"):
-                first_line = message["content"].strip().partition("\n")[0].strip()
-                if (at := text.find(first_line, at)) < 0 and (at := text.find(first_line)) < 0:
-                    raise DataError(
-                        f"{chat.place}: the chat template leaves out message {number}, whose role is "
-                        f"{message['role']!r}. Use the roles system, user and assistant, or another --chat_template."
-                    )
+        """Templates skip roles and keys that they don't know. They may rightly drop the reasoning of earlier turns."""
+        needed = [(f"the tool {name}", name) for name in _names(chat.tools)]
+        for number, message in enumerate(chat.messages):
+            whose = f"message {number + 1} ({message['role']})"
+            needed += [(f"the tool call in {whose}", name) for name in _names(message.get("tool_calls"))]
+            if message["role"] != "assistant" or number in chat.replies[-1:]:
+                needed += [(f"text of {whose}", message["content"])]
+                needed += [(f"the reasoning of {whose}", str(message.get("reasoning_content", "")))]
+        dense, at = "".join(text.split()), 0
+        for what, wanted in needed:
+            if not wanted or (at := text.find(wanted, max(at, 0))) >= 0:
+                continue
+            # It may have been trimmed, moved, or written as JSON.
+            forms = (wanted, json.dumps(wanted)[1:-1], json.dumps(wanted, ensure_ascii=False)[1:-1])
+            if not any("".join(form.split()) in dense for form in forms):
+                raise DataError(
+                    f"{chat.place}: the chat template leaves out {what}. "
+                    "Take that out of the data, or pass a --chat_template that writes it."
+                )
 
     def _marked(self, chat: Chat, numbers: set[int]) -> list[str]:
         """The text around these replies."""

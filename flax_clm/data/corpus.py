@@ -58,8 +58,7 @@ class Corpus:
     @property
     def row_shares(self) -> np.ndarray:
         """A source whose blocks hold more padding needs more of them for its share of the tokens."""
-        fills = [self.size if isinstance(b, Stream) else b.token_count / len(b) for _, _, b in self.parts]
-        rows = np.divide(self.token_shares, fills)
+        rows = np.divide(self.token_shares, [_fill(part.blocks) for part in self.parts] if self.parts[1:] else 1)
         return rows / rows.sum()
 
     def describe(self) -> list[str]:
@@ -74,6 +73,13 @@ class Corpus:
                 line += f" in {len(blocks):,} blocks of {blocks.size}"
             lines.append(f"{name} ({100 * share:.3g}% of the tokens): {line}" if name else line)
         return lines
+
+
+def _fill(blocks: Blocks | Stream) -> float:
+    """The tokens in an average block."""
+    if isinstance(blocks, Stream):
+        return _fill(blocks.first_blocks) if blocks.has_chats else blocks.size
+    return blocks.token_count / len(blocks)
 
 
 class BlockReader:

@@ -74,6 +74,7 @@ class Encoder:
             raise ModelError("The tokenizer has no end token to put after each document. Pass --no_append_eos.")
         if append_eos and self.suffix[-1:] != [tokenizer.eos_token_id]:
             self.suffix.append(tokenizer.eos_token_id)
+        self.end_token: int | None = tokenizer.eos_token_id
         self.dtype = "uint16" if max(tokenizer.get_vocab().values()) < 2**16 else "uint32"
 
     @functools.cached_property

@@ -6,6 +6,7 @@ twice, and the order is the same on any number of devices.
 
 import math
 from collections import deque
+from collections.abc import Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -29,6 +30,8 @@ class BatchOrder:
     batch_size: int
     seed: int | None = None  # None keeps file order
     drop_last: bool = False
+    micro_batches: int = 1
+    rampup_steps: int = 0
 
     def __post_init__(self) -> None:
         if self.drop_last and self.blocks < self.batch_size:
@@ -37,31 +40,59 @@ class BatchOrder:
                 "Drop --dataloader_drop_last, or lower the batch size."
             )
 
+    def size_at(self, step: int) -> int:
+        if step >= self.rampup_steps:
+            return self.batch_size
+        taken = math.ceil(self.micro_batches * step / self.rampup_steps)
+        return math.ceil(self.batch_size * taken / self.micro_batches)
+
     @property
     def steps_per_epoch(self) -> int:
-        return self._steps_in(self.blocks)
+        """At the full size."""
+        return self._steps_in(self.blocks, self.batch_size)
 
-    def _steps_in(self, rows: int) -> int:
-        return (rows + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+    def _steps_in(self, rows: int, size: int) -> int:
+        return (rows + (0 if self.drop_last else size - 1)) // size
 
-    def steps_left(self, rows_consumed: int, epochs: float) -> int:
-        epoch, offset = divmod(rows_consumed, self.blocks)
-        done = (epoch + 1) * self.steps_per_epoch - self._steps_in(self.blocks - offset)
+    def take(self, rows_consumed: int, step: int) -> tuple[range, int]:
+        """The rows of this step, numbered over all epochs, and the rows consumed after it, dropped ones included."""
+        (epoch, start), size = divmod(rows_consumed, self.blocks), self.size_at(step)
+        if not self._steps_in(self.blocks - start, size):
+            epoch, start = epoch + 1, 0
+        first, stop = epoch * self.blocks, min(start + size, self.blocks)
+        has_more = self._steps_in(self.blocks - stop, self.size_at(step + 1))
+        return range(first + start, first + stop), first + (stop if has_more else self.blocks)
+
+    def _ramp(self, rows_consumed: int, step: int) -> Iterator[tuple[int, int]]:
+        """This step and each that follows it in the ramp-up, with the rows consumed after it."""
+        yield step, rows_consumed
+        for later in range(step + 1, self.rampup_steps):
+            yield later, (rows_consumed := self.take(rows_consumed, later)[1])
+
+    def last_step(self, rows_consumed: int, step: int, epochs: float) -> int:
+        """The step at which so many epochs are done, going on from this one."""
+        for later, rows in self._ramp(rows_consumed, step):
+            if self.rampup_steps and rows >= round(epochs * self.blocks, 6):
+                return later
+        epoch, offset = divmod(rows, self.blocks)
+        done = (epoch + 1) * self.steps_per_epoch - self._steps_in(self.blocks - offset, self.batch_size)
         # Rounded first, since 1.1 * 10 is a little over 11.
-        return max(math.ceil(round(epochs * self.steps_per_epoch, 6)) - done, 0)
+        return later + max(math.ceil(round(epochs * self.steps_per_epoch, 6)) - done, 0)
+
+    def epoch_ends(self, rows_consumed: int, step: int) -> list[Container[int]]:
+        """The steps, from this one on, at which an epoch ends."""
+        ramp = list(self._ramp(rows_consumed, step))
+        later, rows = ramp[-1]
+        first = later + (self._steps_in(self.blocks - rows % self.blocks, self.batch_size) or self.steps_per_epoch)
+        return [
+            {at for at, rows in ramp if rows and rows % self.blocks == 0},
+            range(first, 2**63, self.steps_per_epoch),
+        ]
 
     def position_after(self, steps: int) -> int:
+        """Without a ramp-up."""
         epochs, rest = divmod(steps, self.steps_per_epoch)
         return epochs * self.blocks + rest * self.batch_size
-
-    def take(self, rows_consumed: int) -> tuple[range, int]:
-        """The next batch's rows, numbered over all epochs, and the rows consumed after it, dropped ones included."""
-        epoch, start = divmod(rows_consumed, self.blocks)
-        if not self._steps_in(self.blocks - start):
-            epoch, start = epoch + 1, 0
-        stop = min(start + self.batch_size, self.blocks)
-        rows = range(epoch * self.blocks + start, epoch * self.blocks + stop)
-        return rows, epoch * self.blocks + (stop if self._steps_in(self.blocks - stop) else self.blocks)
 
 
 class Position(NamedTuple):
@@ -69,9 +100,17 @@ class Position(NamedTuple):
     sources: dict[str, Any] | None = None  # where each source of a mixture, or a stream, has got to
 
 
+class BatchSize(NamedTuple):
+    """On all hosts."""
+
+    rows: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+
+
 class _Loaded(NamedTuple):
     batch: dict[str, jax.Array]
-    tokens: int
+    size: BatchSize
     position: Position
     epoch: float
 
@@ -83,19 +122,19 @@ class DataLoader:
         self,
         corpus: Corpus,
         order: BatchOrder,
-        micro_batches: int,
         layout: Parallelism,
         position: Position | None = None,
         repeat: bool = False,
+        step: int = 0,
     ) -> None:
         # These three go by the batches handed out, not by those prefetched.
         self.position = position or Position()
         self.epoch = 0.0
-        self.last_tokens = 0  # on all hosts, padding aside
+        self.last_size = BatchSize()
         self._corpus, self._order, self._layout = corpus, order, layout
-        rows = math.ceil(order.batch_size / (micro_batches * jax.device_count()))
-        self._shape = (micro_batches, jax.process_count(), jax.local_device_count(), rows)
-        self._planned = self.rows_consumed
+        rows = math.ceil(order.batch_size / (order.micro_batches * jax.device_count()))
+        self._shape = (order.micro_batches, jax.process_count(), jax.local_device_count(), rows)
+        self._planned, self._planned_step = self.rows_consumed, step
         self._end = math.inf if repeat else (self.rows_consumed // order.blocks + 1) * order.blocks
         self._mixer = Mixer(corpus, order.seed, self.position.sources)
         self._thread = ThreadPoolExecutor(1, "flax_clm-loader")
@@ -105,26 +144,28 @@ class DataLoader:
     def rows_consumed(self) -> int:
         return self.position.rows_consumed
 
-    def _load(self, rows: range, rows_consumed: int) -> _Loaded:
+    def _load(self, rows: range, rows_consumed: int, step: int) -> _Loaded:
         picks, mixer = self._mixer.take(rows), self._mixer
         slots = np.arange(math.prod(self._shape)).reshape(self._shape)[:, jax.process_index()]
         own = [picks[slot] if slot < len(picks) else None for slot in slots.ravel().tolist()]
         arrays = as_batch(own, self._corpus.size, self._corpus.is_packed)
+        tokens = sum(blocks.length(index) for blocks, index in picks)
         return _Loaded(
             {name: self._layout.shard(array.reshape(*slots.shape, -1)) for name, array in arrays.items()},
-            sum(blocks.length(index) for blocks, index in picks),
+            BatchSize(len(picks), tokens, self._order.size_at(step) * self._corpus.size),
             Position(rows_consumed, mixer.positions),
             min((stream.epoch for stream in mixer.streams), default=rows_consumed / self._order.blocks),
         )
 
     def __next__(self) -> dict[str, jax.Array]:
         while len(self._queue) <= _PREFETCH and self._planned < self._end:
-            rows, self._planned = self._order.take(self._planned)
-            self._queue.append(self._thread.submit(self._load, rows, self._planned))
+            self._planned_step += 1
+            rows, self._planned = self._order.take(self._planned, self._planned_step)
+            self._queue.append(self._thread.submit(self._load, rows, self._planned, self._planned_step))
         if not self._queue:
             self.close()
             raise StopIteration
-        batch, self.last_tokens, self.position, self.epoch = self._queue.popleft().result()
+        batch, self.last_size, self.position, self.epoch = self._queue.popleft().result()
         return batch
 
     def __iter__(self) -> Self:
@@ -154,5 +195,5 @@ def data_loader(
         raise DataError(f"Blocks must be a 2-D array of token ids, not {rows.dtype} of shape {rows.shape}.")
     corpus = Corpus.of(TextBlocks.of_ids(rows.reshape(-1), rows.shape[1]))
     batch_size = per_device_batch_size * gradient_accumulation_steps * jax.device_count()
-    order = BatchOrder(len(rows), batch_size, seed, drop_last)
-    return DataLoader(corpus, order, gradient_accumulation_steps, Parallelism(), Position(rows_consumed), repeat)
+    order = BatchOrder(len(rows), batch_size, seed, drop_last, gradient_accumulation_steps)
+    return DataLoader(corpus, order, Parallelism(), Position(rows_consumed), repeat)

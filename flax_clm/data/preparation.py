@@ -14,6 +14,7 @@ from flax_clm.data import packing
 from flax_clm.data.blocks import Blocks, ChatBlocks, TextBlocks, documents_before
 from flax_clm.data.corpus import Corpus, Part
 from flax_clm.data.encoding import Encoder
+from flax_clm.data.reading.objects import IterableRows
 from flax_clm.data.sources import Source, Splits
 from flax_clm.data.streams import Stream
 from flax_clm.data.token_cache import TokenCache
@@ -73,7 +74,7 @@ class _BlockMaker:
         self._source, self._options, self._target = source, source.options, target
         self._cache: TokenCache | None = None
         if source.has_only("ids"):
-            self._whole = open_token_files(source, target.vocab_size, target.end_token, target.cache_root)
+            self._whole = open_token_files(source, target.vocab_size, target.cache_root)
             if self._options.isolate_documents and target.end_token is None:
                 raise DataError(f"--isolate_documents needs an end token to find the documents in {source.name}.")
         elif target.tokenizer is None:
@@ -127,7 +128,8 @@ class _BlockMaker:
 
     def _extent(self) -> tuple[int, int]:
         """The documents and tokens that the held-out share is a share of. It tokenises no more than it must."""
-        if self._is_streamed:
+        may_be_endless = isinstance(self._source.shards[0], IterableRows) and self._options.max_train_samples
+        if self._is_streamed or may_be_endless:
             tokens = self._tokens(_STREAM_SAMPLE)
             return documents_before(tokens, _STREAM_SAMPLE), min(len(tokens.ids), _STREAM_SAMPLE)
         if self._cache and self._options.max_train_samples:
@@ -160,7 +162,7 @@ class _BlockMaker:
             raise DataError(f"{tokens.name} gives fewer than {needed}. Add more text.")
         content = tokens.checksum if is_whole else scan(tokens.ids, start, end)[0]
         checksum = json_checksum([content, start, end, *["isolated"] * is_packed])
-        return TextBlocks(tokens, start, end, size, is_packed, checksum)
+        return TextBlocks(tokens, start, end, size, is_packed, self._target.end_token, checksum)
 
     def _pack(self, start: int, stop: float, limit: int | None) -> ChatBlocks:
         first, examples = documents_before(self._tokens(start), start), packing.GROUP

@@ -5,6 +5,7 @@ that leaves nothing to save but where the window starts, so resuming is exact an
 reads the whole stream and takes its own rows, so none can run out before another.
 """
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -66,6 +67,15 @@ class Stream:
         blocks = min(blocks, options.max_train_samples or blocks)
         return max(blocks, _UNSHUFFLED_WINDOW) if self.has_chats else blocks
 
+    @functools.cached_property
+    def first_blocks(self) -> Blocks:
+        """A few from the start, in order."""
+        options = dataclasses.replace(self.source.options, shuffle=False)
+        with closing(
+            dataclasses.replace(self, source=dataclasses.replace(self.source, options=options)).windows(None)
+        ) as windows:
+            return next(windows)[1]
+
     def windows(
         self, seed: int | None, start: Place | None = None, stop: threading.Event | None = None
     ) -> Generator[tuple[Place, Blocks], None, None]:
@@ -78,9 +88,9 @@ class Stream:
                 for bookmark, skip, tokens, first, last in spans:
                     blocks = self._cut(tokens, first, last, limit and limit - count, notes)
                     if len(blocks):
+                        if place.epoch == 0 and count == 0:
+                            _log(notes, f"in the first {len(blocks):,} blocks of {name}")
                         yield place._replace(blocks_before=count, bookmark=bookmark, tokens=skip), blocks
-                    if place.epoch == 0 and count == 0:
-                        _log(notes, f"at the start of {name}")
                     if (count := count + len(blocks)) == limit:
                         break
             if count == 0 and not stop.is_set():
@@ -142,7 +152,14 @@ class Stream:
             notes["examples with nothing to train on were left out"] += blocks.left_out
             return blocks
         stop = min(stop, start + limit * self.size) if limit else stop
-        return TextBlocks(tokens, start, stop - (stop - start) % self.size * self.drop_last, self.size, self.is_packed)
+        return TextBlocks(
+            tokens,
+            start,
+            stop - (stop - start) % self.size * self.drop_last,
+            self.size,
+            self.is_packed,
+            self.encoder.end_token,
+        )
 
 
 def _log(notes: Counter[str], where: str) -> None:

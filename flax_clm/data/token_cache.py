@@ -73,6 +73,7 @@ class TokenCache:
         """The documents and the characters in all of the source, counted without tokenising it."""
         with self._locked():
             if self.progress.survey is None:
+                logger.info("Counting the documents of %s, to hold out a share of them", self._source.name)
                 documents = characters = length = 0
                 for chunk in self._source.chunks():
                     for row in chunk.rows:

@@ -33,7 +33,7 @@ class _Joined:
         return np.concatenate(parts, dtype=np.int64, casting="unsafe") if len(parts) != 1 else parts[0]
 
 
-def open_token_files(source: Source, vocab_size: int, end_token: int | None, cache_root: Path) -> Tokens:
+def open_token_files(source: Source, vocab_size: int, cache_root: Path) -> Tokens:
     """1-D arrays are joined into one document. 2-D arrays have a block in each row."""
     paths = [on_disk(shard.path) for shard in source.shards]  # type: ignore[union-attr]
     arrays, lengths = zip(*map(_open, paths), strict=True)
@@ -55,7 +55,7 @@ def open_token_files(source: Source, vocab_size: int, end_token: int | None, cac
                 "Use the tokenizer that belongs to this model."
             )
     step = lengths[0] or len(ids)
-    return Tokens(source.name, ids, range(step, len(ids) + 1, step), None, checksum, lengths[0], end_token)
+    return Tokens(source.name, ids, range(step, len(ids) + 1, step), None, checksum, lengths[0], False)
 
 
 def _remembered_scan(ids: _Joined, paths: list[Path], cache_root: Path) -> Any:

@@ -17,7 +17,7 @@ class Tokens:
     trained: np.ndarray | None = None  # for chats: whether each token is
     checksum: str | None = None  # of all the ids, whatever files and type they came in; None if there are more to come
     row_length: int | None = None  # set when the files have cut the blocks already
-    end_token: int | None = None  # set when it is what marks the end of a document
+    is_from_text: bool = True
 
 
 def scan(ids: Any, start: int, stop: int) -> tuple[str, int, int]:

@@ -19,6 +19,7 @@ Style = Literal["torch", "flax"]
 
 SAFETENSORS, MSGPACK, PICKLE = "model.safetensors", "flax_model.msgpack", "pytorch_model.bin"
 FORMATS = (SAFETENSORS, MSGPACK, PICKLE)  # in order of preference
+ADAPTER = "adapter_model.safetensors"
 INDEX = ".index.json"
 MAX_SHARD_BYTES = 5 * 10**9
 

@@ -37,7 +37,7 @@ def _stage(
 ) -> None:
     """`home` is the folder with the run's records and logs, and perhaps the user's card."""
     save_pretrained(model, folder, dtype=dtype, with_msgpack=False)
-    for path in folder.glob("*config.json"):
+    for path in folder.rglob("*config.json"):
         # Other programs leave their own local paths in these.
         kept = {
             key: value
@@ -101,7 +101,8 @@ def _run_behind(path: Path | None, checkpoint: Checkpoint | None) -> tuple[Check
         parent = OutputDir(path.absolute().parent)
         return checkpoint, parent.path if checkpoint.run and checkpoint.run["id"] == parent.run_id else path
     output = OutputDir(path)
-    return next(reversed(output.own_checkpoints), None) if output.finished else None, path
+    fitting = [each for each in output.own_checkpoints if output.model_step in (None, each.step)]
+    return fitting[-1] if fitting and output.finished else None, path
 
 
 class BackgroundPusher:

@@ -47,6 +47,9 @@ class Dense(nn.Module):
         kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.features))
         product = functools.partial(einsum, "BTD,DF->BTF", out_dtype=self.out_dtype)
         y = with_whole_weight(product, x, kernel.astype(x.dtype))
+        if self.has_variable("params", "lora_a"):
+            down, up = (self.variables["params"][name].astype(x.dtype) for name in ("lora_a", "lora_b"))
+            y += with_whole_weight(product, with_whole_weight(product, x, down).astype(x.dtype), up)
         return y + self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype) if self.use_bias else y
 
 

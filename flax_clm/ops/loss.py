@@ -57,6 +57,18 @@ def fused_loss(
     hidden: jax.Array, head: Head, targets: jax.Array, softcap: float | None = None, chunk_size: int | None = None
 ) -> jax.Array:
     """The value and gradients of `plain_loss`, in less time and memory."""
+    return _chunked_loss(*_in_chunks(hidden, head, targets, softcap, chunk_size), len(head.weight), softcap)
+
+
+def token_scores(hidden: jax.Array, head: Head, targets: jax.Array, softcap: float | None = None) -> jax.Array:
+    """[N,2]: each target's loss, and 1 if no other token is as likely. Both are 0 for one that is ignored."""
+    chunks, padded_head, chunk_targets = _in_chunks(hidden, head, targets, softcap, None)
+    return _chunked_scores(chunks, padded_head, chunk_targets, len(head.weight), softcap).reshape(-1, 2)[: len(targets)]
+
+
+def _in_chunks(
+    hidden: jax.Array, head: Head, targets: jax.Array, softcap: float | None, chunk_size: int | None
+) -> tuple[jax.Array, Head, jax.Array]:
     tokens, vocab = len(targets), len(head.weight)
     if chunk_size is None:
         chunk_size = _CPU_CHUNK_TOKENS if jax.default_backend() == "cpu" else _CHUNK_LOGITS // vocab
@@ -69,13 +81,16 @@ def fused_loss(
         head = centred(head, softcap)
         # Tensor cores want whole tiles.
         head = jax.tree.map(lambda x: jnp.pad(x, [(0, -vocab % _VOCAB_TILE)] + [(0, 0)] * (x.ndim - 1)), head)
-    return _chunked_loss(hidden, head, targets, vocab, softcap)
+    return hidden, head, targets
 
 
 def _chunk_loss(
     hidden: jax.Array, head: Head, targets: jax.Array, vocab: int, softcap: float | None
-) -> tuple[jax.Array, jax.Array]:
-    """One chunk's loss, and its [C,V] gradient by the logits. Columns from `vocab` on are padding."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each token's loss, whether it is the likeliest, and the [C,V] gradient by the logits. XLA drops what isn't used.
+
+    Columns from `vocab` on are padding.
+    """
     logits = head_logits(hidden, head, softcap)
     columns = jnp.arange(logits.shape[-1])
     real = logits if len(columns) == vocab else jnp.where(columns < vocab, logits, -jnp.inf)
@@ -87,13 +102,20 @@ def _chunk_loss(
     gradient = jnp.where(counted, odds * (1 / total) - (columns == targets[:, None]), 0)
     if softcap:
         gradient *= 1 - jnp.square(logits / softcap)
-    return jnp.sum(top - picked + jnp.log(total), where=counted), gradient
+    is_best = counted & (jnp.where(columns == targets[:, None], -jnp.inf, real).max(axis=-1, keepdims=True) < picked)
+    return jnp.where(counted, top - picked + jnp.log(total), 0), is_best, gradient
+
+
+def _chunked_scores(hidden: jax.Array, head: Head, targets: jax.Array, vocab: int, softcap: float | None) -> jax.Array:
+    head = head._replace(weight=head.weight.astype(hidden.dtype))
+    return jax.lax.map(
+        lambda chunk: jnp.hstack(_chunk_loss(chunk[0], head, chunk[1], vocab, softcap)[:2]), (hidden, targets)
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def _chunked_loss(hidden: jax.Array, head: Head, targets: jax.Array, vocab: int, softcap: float | None) -> jax.Array:
-    head = head._replace(weight=head.weight.astype(hidden.dtype))
-    return jax.lax.map(lambda chunk: _chunk_loss(chunk[0], head, chunk[1], vocab, softcap)[0], (hidden, targets)).sum()
+    return _chunked_scores(hidden, head, targets, vocab, softcap)[..., 0].sum()
 
 
 def _forward(
@@ -104,12 +126,12 @@ def _forward(
 
     def add_chunk(d_head: Head, chunk: Any) -> tuple[Head, Any]:
         states, states_by_channel, labels = chunk
-        loss, d_logits = _chunk_loss(states, narrow, labels, vocab, softcap)
+        losses, _, d_logits = _chunk_loss(states, narrow, labels, vocab, softcap)
         d_logits = (d_logits * lift).astype(states.dtype)
         d_states = einsum("CV,VD->CD", d_logits, narrow.weight, jnp.float32) / lift
         d_weight = d_head.weight + einsum("DC,CV->DV", states_by_channel, d_logits, jnp.float32)
         d_bias = None if d_head.bias is None else d_head.bias + d_logits.sum(axis=0, dtype=jnp.float32)
-        return Head(d_weight, d_bias), (loss, d_states.astype(states.dtype))
+        return Head(d_weight, d_bias), (losses.sum(), d_states.astype(states.dtype))
 
     # The head's gradient is gathered as [D,V]: for [V,D], XLA on a CPU would transpose each chunk's logits.
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T), head)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_clm.errors import ArgumentError, ModelError, one_line
+from flax_clm.formats.files import file_checksum, json_checksum
 from flax_clm.formats.paths import as_path, is_url, on_disk
 from flax_clm.formats.weights import FORMATS, INDEX, MSGPACK, WeightFiles, shard_names
 
@@ -69,6 +70,9 @@ class Location:
             if index := self.file(format + INDEX):
                 return WeightFiles(format, tuple(self._shard(name, index) for name in shard_names(index)))
         raise ModelError(f"{self} holds no weights: there is no {', '.join(FORMATS)} in it.")
+
+    def weights_checksum(self) -> str:
+        return json_checksum([file_checksum(path) for path in self.weights().paths])
 
     def _shard(self, name: str, index: Path) -> Path:
         if shard := self.file(name):

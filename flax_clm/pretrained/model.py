@@ -16,6 +16,8 @@ from flax_clm.errors import ArgumentError, CheckpointError, ModelError, one_line
 from flax_clm.formats.files import draft_folder, files_in, move_in, read_json, write_json
 from flax_clm.formats.paths import as_path
 from flax_clm.formats.weights import (
+    ADAPTER,
+    FORMATS,
     MAX_SHARD_BYTES,
     MSGPACK,
     SAFETENSORS,
@@ -26,8 +28,17 @@ from flax_clm.formats.weights import (
 from flax_clm.models.conversion import from_tensors, has_own_head, to_tensors
 from flax_clm.models.decoder import Decoder, Params
 from flax_clm.models.families import Config, decoder_config
+from flax_clm.models.lora import merged
 from flax_clm.pretrained import old_flax
-from flax_clm.pretrained.config import Options, build_config, parse_overrides, read_options, write_config
+from flax_clm.pretrained.adapter import Adapter, base_location, read_adapter, write_adapter
+from flax_clm.pretrained.config import (
+    Options,
+    build_config,
+    config_options,
+    parse_overrides,
+    read_options,
+    write_config,
+)
 from flax_clm.pretrained.location import STATE, Location
 from flax_clm.pretrained.tokenizer import set_aside_leftovers, tokenizer_for, write_tokenizer
 
@@ -43,6 +54,7 @@ class PretrainedModel:
     params: Params
     tokenizer: Any | None = None
     generation_config: dict[str, Any] | None = None
+    adapter: Adapter | None = None  # LoRA's part of `params`, merged in or attached, to be saved beside them
 
     def __call__(self, input_ids: Any) -> jax.Array:
         ids, config = np.asarray(input_ids), self.decoder.config
@@ -54,7 +66,7 @@ class PretrainedModel:
 
     @property
     def parameter_count(self) -> int:
-        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.params))
+        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(merged(self.params)))
 
     def __repr__(self) -> str:
         return f"PretrainedModel({self.config.model_type}, {self.parameter_count:,} parameters)"
@@ -88,12 +100,17 @@ def open_pretrained(location: Location, config_overrides: str | None) -> Pretrai
     """A model without its tokenizer, whose weights are checked against its config but not yet read."""
     overrides = parse_overrides(config_overrides)
     config = build_config(read_options(location), overrides)
-    params = open_params(location, config, overrides)
-    return PretrainedModel(config, Decoder(decoder_config(config)), params, None, read_generation_config(location))
+    params, decoder = open_params(location, config, overrides), Decoder(decoder_config(config))
+    adapter = read_adapter(location, decoder.config)
+    return PretrainedModel(config, decoder, params, None, read_generation_config(location), adapter)
 
 
 def open_params(location: Location, config: Config, overrides: Options) -> Params:
     """Lazy weights. Where the files and `config` may mean different functions, only `overrides` can say which."""
+    if adapter := read_adapter(location, decoder_config(config)):
+        base = base_location(adapter.lora, location)
+        # Whatever was unsure about the base was settled for the run, and stands in this config.
+        return merged(adapter.lora.attach(open_params(base, config, config_options(config)), adapter.params))
     files, decoder = location.weights(), decoder_config(config)
     tensors = files.open()
     if files.style == "torch" or not old_flax.is_ours(location):
@@ -121,15 +138,18 @@ def save_pretrained(
     with_msgpack: bool = True,
 ) -> list[str]:
     """Write the weights as safetensors and Flax msgpack, with the config and tokenizer. Returns the files' names."""
-    folder, config = as_path(directory), model.decoder.config
+    folder, config, params = as_path(directory), model.decoder.config, merged(model.params)
     if dtype not in DTYPES[1:]:
         raise ArgumentError(f"dtype must be one of {', '.join(DTYPES[1:])}, not {dtype!r}.")
     refuse_checkpoint(folder)
     with draft_folder(folder) as draft:
-        write_safetensors(draft, to_tensors(model.params, config, "torch", dtype), max_shard_bytes)
+        write_safetensors(draft, to_tensors(params, config, "torch", dtype), max_shard_bytes)
         if with_msgpack:
-            write_msgpack(draft, to_tensors(model.params, config, "flax", dtype))
+            write_msgpack(draft, to_tensors(params, config, "flax", dtype))
         write_description(draft, model, dtype)
+        if model.adapter:
+            (draft / "adapter").mkdir()
+            write_adapter(draft / "adapter", model.adapter)
         written = files_in(draft)
         move_in(draft, folder, written)
     # Older weights, sharded another way, would be loaded in place of these.
@@ -143,7 +163,7 @@ def save_pretrained(
 def refuse_checkpoint(folder: Path) -> None:
     """A checkpoint is never written into: ours would fail its checksums, and the predecessor's may be the only copy."""
     for each in (folder, *folder.absolute().parents):
-        if (each / STATE).exists() and any(is_weights_file(path.name) for path in each.glob("*")):
+        if (each / STATE).exists() and any(is_weights_file(path.name, (*FORMATS, ADAPTER)) for path in each.glob("*")):
             raise CheckpointError(f"{each} is a checkpoint, and nothing is ever written into one. Use another folder.")
 
 

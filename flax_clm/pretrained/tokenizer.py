@@ -72,6 +72,8 @@ def read_chat_template(location: Location, trust_remote_code: bool) -> Any:
     """From a Jinja file, or from a model's tokenizer."""
     if location.path and location.path.is_file():
         return location.path.read_text("utf-8-sig")
+    if location.name.lower().endswith((".jinja", ".jinja2", ".j2", ".txt")):
+        raise ModelError(f"--chat_template {location} doesn't exist.")
     tokenizer = load_tokenizer(location, trust_remote_code)
     if tokenizer is None or not tokenizer.chat_template:
         raise ModelError(f"--chat_template {location} has no chat template. Name a Jinja file, or a chat model.")

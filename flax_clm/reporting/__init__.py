@@ -1,1 +1,1 @@
-"""What a run tells its user: the progress bar, metrics.jsonl, TensorBoard and the model card."""
+"""What a run tells its user: the progress bar, metrics.jsonl, the trackers and the model card."""

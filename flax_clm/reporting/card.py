@@ -18,6 +18,15 @@ _SHOWN_ARGUMENTS = (
     *("learning_rate", "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("gradient_accumulation_steps", "seed"),
 )
+_SHOWN_IF_SET = (
+    "lr_scheduler_type",
+    "warmup_ratio",
+    "final_lr_ratio",
+    "batch_size_rampup_steps",
+    "lora_rank",
+    "lora_alpha",
+)
+_OPTIMIZERS = {"adamw": "AdamW", "adafactor": "Adafactor", "muon": "Muon and AdamW"}
 _CURVE_POINTS = 500
 
 
@@ -63,11 +72,15 @@ def write_card(
         facts |= {"Base model": about["start"], "Training data": about["data"]}
     sections += [_table(facts)]
     if about:
-        settings = {name: run["arguments"][name] for name in _SHOWN_ARGUMENTS}
-        sections += ["## Hyperparameters", _table({"optimizer": "AdamW", **settings, **about["shape"]})]
+        given = run["arguments"]
+        settings = {name: given[name] for name in _SHOWN_ARGUMENTS}
+        settings |= {name: given[name] for name in _SHOWN_IF_SET if given.get(name)}
+        optimizer = _OPTIMIZERS[run["settings"].get("--optim", "adamw")]
+        sections += ["## Hyperparameters", _table({"optimizer": optimizer, **settings, **about["shape"]})]
     if history:
         latest = {key: value for record in history for key, value in record.items()}
-        shown = [key for key in ("step", "train_loss", "eval_loss", "eval_perplexity") if key in latest]
+        shown: list[str] = [key for key in ("step", "train_loss", "eval_loss", "eval_perplexity") if key in latest]
+        shown += [key for key in latest if key.startswith(("eval_hellaswag_", "eval_lambada_"))]
         results = {key: round(latest[key], 4) for key in shown}
         evaluated = next((record["step"] for record in reversed(history) if "eval_loss" in record), latest["step"])
         sections += [

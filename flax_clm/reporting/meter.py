@@ -1,17 +1,22 @@
 """Follows the steps that the devices have finished, a little behind those that the host has dispatched."""
 
 import math
+import resource
+import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from flax_clm.data.loader import BatchSize
 from flax_clm.errors import TrainingError
 from flax_clm.reporting.progress import ProgressBar
+from flax_clm.reporting.records import Record
 
 # The devices always have this many steps queued, so they never wait for the host. More would delay the answer to an
 # interrupt. It is fixed so that all hosts learn of a step's loss and requests at the same point.
@@ -25,8 +30,12 @@ class Counters:
 
     loss_sum: float = 0.0
     targets: int = 0
+    steps: int = 0
+    rows: int = 0
     tokens: int = 0
+    padded_tokens: int = 0
     seconds: float = 0.0  # in steps: without compiling, evaluating or saving
+    waiting_seconds: float = 0.0  # of those, for data
 
     def add(self, other: "Counters") -> None:
         for name, value in vars(other).items():
@@ -36,30 +45,50 @@ class Counters:
     def loss(self) -> float:
         return self.loss_sum / max(self.targets, 1)
 
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.seconds if self.seconds else 0.0
+    def per_second(self, count: float) -> float:
+        return count / self.seconds if self.seconds else 0.0
+
+
+class Step(NamedTuple):
+    """What the host knows of a step when it dispatches it."""
+
+    size: BatchSize
+    waiting_seconds: float
+    epoch: float
+    learning_rate: float | None  # only if the step is to be recorded
+
+
+class Workload(NamedTuple):
+    total_steps: int
+    batch_tokens: int  # at the full size, with padding
+    model_flops: int  # for one token
+    device_flops: int  # with recomputation
+    peak_tflops: float | None
+    sums_loss: bool
 
 
 class Meter:
-    def __init__(self, step: int, total_steps: int, saved: dict[str, Any] | None) -> None:
+    """A record is made once its step has finished, so making one never leaves the devices idle."""
+
+    def __init__(
+        self, step: int, workload: Workload, saved: dict[str, Any] | None, report: Callable[[Record], None]
+    ) -> None:
         self.run = Counters(**saved["run"]) if saved else Counters()
         self.period = Counters(**saved["period"]) if saved else Counters()  # since the last record
         self.requests = 0  # the most urgent that any host has sent along with a step
-        self._step = step
-        self._pending: deque[tuple[dict[str, Any], int]] = deque()
-        self._latest: dict[str, float] = {}
+        self._step, self._workload, self._report = step, workload, report
+        self._pending: deque[tuple[Future, Step]] = deque()
+        self._watcher = ThreadPoolExecutor(1, "flax_clm-meter")
         self._clock = time.perf_counter()
-        self._bar = ProgressBar(step, total_steps)
+        self._bar = ProgressBar(step, workload.total_steps)
 
     def counters(self) -> dict[str, Any]:
         return {"run": dict(vars(self.run)), "period": dict(vars(self.period))}
 
-    def add(self, metrics: dict[str, jax.Array], tokens: int) -> None:
+    def add(self, metrics: dict[str, jax.Array], step: Step) -> None:
         """Note a step that has been dispatched, and take in an earlier one."""
-        for value in metrics.values():
-            value.copy_to_host_async()
-        self._pending.append((metrics, tokens))
+        # A thread notes when it ends. The host may get to it much later.
+        self._pending.append((self._watcher.submit(lambda: (jax.device_get(metrics), time.perf_counter())), step))
         if len(self._pending) > _STEPS_AHEAD:
             self._take_in()
 
@@ -75,20 +104,23 @@ class Meter:
         self._clock = time.perf_counter()
 
     def _take_in(self) -> None:
-        metrics, tokens = self._pending.popleft()
-        self._latest = latest = {name: value.item() for name, value in metrics.items()}
+        finishing, step = self._pending.popleft()
+        arrays, now = finishing.result()
+        metrics = {name: value.item() for name, value in arrays.items()}
         self._step += 1
-        self.requests = max(self.requests, int(latest["request"]))
-        self._check_finite()
-        now = time.perf_counter()
-        step = Counters(latest["loss"] * latest["targets"], int(latest["targets"]), tokens, now - self._clock)
-        self._clock = now
-        self.run.add(step)
-        self.period.add(step)
-        self._bar.advance(f"loss {latest['loss']:.3f}, {self.period.tokens_per_second:,.0f} tokens/s")
+        self.requests = max(self.requests, int(metrics["request"]))
+        self._check_finite(metrics)
+        loss_sum, seconds, self._clock = metrics["loss"] * metrics["targets"], now - self._clock, now
+        counters = Counters(loss_sum, int(metrics["targets"]), 1, *step.size, seconds, step.waiting_seconds)
+        self.run.add(counters)
+        self.period.add(counters)
+        self._bar.advance(f"loss {metrics['loss']:.3f}, {self.period.per_second(self.period.tokens):,.0f} tokens/s")
+        if step.learning_rate is not None:
+            record, self.period = self._record(metrics, step), Counters()
+            self._report(record)
 
-    def _check_finite(self) -> None:
-        loss, norm, scale = self._latest["loss"], self._latest["grad_norm"], self._latest.get("loss_scale")
+    def _check_finite(self, metrics: dict[str, float]) -> None:
+        loss, norm, scale = metrics["loss"], metrics["grad_norm"], metrics.get("loss_scale")
         # In float16, overflowing gradients are how the loss scale finds its level.
         if math.isfinite(loss) and (math.isfinite(norm) or (scale or 0) > _SMALLEST_LOSS_SCALE):
             return
@@ -98,31 +130,52 @@ class Meter:
             f"Stopped: the {what} at step {self._step}, not finite. Those weights weren't saved. {remedy}."
         )
 
-    def record(self, learning_rate: float, epoch: float) -> dict[str, Any]:
-        """The training record for the steps since the last one."""
-        self.wait()
-        period, self.period = self.period, Counters()
-        norm = self._latest["grad_norm"]
-        record = {
-            "step": self._step,
-            "train_loss": period.loss,
-            "train_learning_rate": learning_rate,
-            "train_grad_norm": norm if math.isfinite(norm) else None,
-            "train_tokens_per_second": period.tokens_per_second,
-            "train_time": self.run.seconds,
-            "train_epoch": epoch,
+    def _record(self, metrics: dict[str, float], step: Step) -> Record:
+        run, period, workload = self.run, self.period, self._workload
+        tokens_left = (workload.total_steps - self._step) * workload.batch_tokens
+        values = {
+            "loss": period.loss,
+            **({"sum_loss": period.loss_sum / period.steps} if workload.sums_loss else {}),
+            "learning_rate": step.learning_rate,
+            "grad_norm": metrics["grad_norm"] if math.isfinite(metrics["grad_norm"]) else None,
+            **({"loss_scale": metrics["loss_scale"]} if "loss_scale" in metrics else {}),
+            "epoch": step.epoch,
+            "tokens": run.tokens,
+            "tokens_with_padding": run.padded_tokens,
+            "period_tokens": period.tokens,
+            "period_tokens_with_padding": period.padded_tokens,
+            "tokens_per_row": period.tokens / period.rows,
+            **self._rates(period),
+            "peak_memory_gib": _peak_memory() / 2**30,
+            "time": run.seconds,
+            "time_left": tokens_left * period.seconds / period.padded_tokens,
         }
-        return record | ({"train_loss_scale": self._latest["loss_scale"]} if "loss_scale" in self._latest else {})
+        return {"step": self._step} | {f"train_{name}": value for name, value in values.items()}
 
-    def results(self) -> dict[str, Any]:
-        """For the whole run."""
+    def _rates(self, counters: Counters) -> dict[str, float]:
+        workload, devices = self._workload, jax.device_count()
+        tera_tokens = counters.per_second(counters.padded_tokens) / devices / 1e12
         return {
-            "train_loss": self.run.loss,
-            "train_steps": self._step,
-            "train_tokens": self.run.tokens,
-            "train_time": self.run.seconds,
-            "train_tokens_per_second": self.run.tokens_per_second,
+            "tokens_per_second": counters.per_second(counters.tokens),
+            "tokens_per_second_per_device": counters.per_second(counters.tokens) / devices,
+            "tflops_per_device": tera_tokens * workload.device_flops,
+            **({"mfu": tera_tokens * workload.model_flops / workload.peak_tflops} if workload.peak_tflops else {}),
+            "data_wait_share": min(counters.per_second(counters.waiting_seconds), 1),
         }
+
+    def results(self) -> Record:
+        """For the whole run."""
+        run = self.run
+        values = {"loss": run.loss, "steps": self._step, "tokens": run.tokens, "tokens_with_padding": run.padded_tokens}
+        return {f"train_{name}": value for name, value in (values | self._rates(run) | {"time": run.seconds}).items()}
 
     def close(self) -> None:
+        self._watcher.shutdown(cancel_futures=True)
         self._bar.close()
+
+
+def _peak_memory() -> int:
+    """Of the first device here. A CPU's memory is the process's."""
+    if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+        return peak
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,10 +1,10 @@
-"""A run's records, kept in memory, in `metrics.jsonl` and in TensorBoard under the same names."""
+"""A run's records, kept in memory, in `metrics.jsonl` and in the trackers under the same names."""
 
 import json
 import logging
+import math
 import re
 import tempfile
-import uuid
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,29 @@ from typing import Any
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import make_durable, write_text
 from flax_clm.formats.paths import is_url, upload
+from flax_clm.reporting.trackers import EVENTS, RunInfo, Samples, Trackers
 
 logger = logging.getLogger(__name__)
 
 METRICS, TRAIN_RESULTS, EVAL_RESULTS = "metrics.jsonl", "train_results.json", "eval_results.json"
-_EVENTS_SUFFIX = ".flax_clm"
-_EVENTS = f"events.out.tfevents.*{_EVENTS_SUFFIX}"
+ARGUMENTS = "run_arguments.yaml"
 
 Record = dict[str, Any]
 
 
 def is_report_file(name: str) -> bool:
-    return fnmatch(name, _EVENTS) or name in (METRICS, TRAIN_RESULTS, EVAL_RESULTS)
+    return fnmatch(name, EVENTS) or name in (METRICS, TRAIN_RESULTS, EVAL_RESULTS, ARGUMENTS)
 
 
 def event_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_EVENTS))
+    return sorted(folder.glob(EVENTS))
 
 
-def read_records(folder: Path, last_step: int) -> list[Record]:
+def is_evaluation(record: Record) -> bool:
+    return any(name.startswith("eval_") for name in record)
+
+
+def read_records(folder: Path, last_step: float = math.inf) -> list[Record]:
     path, records = folder / METRICS, []
     # What follows the last line end was cut short by a kill.
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
@@ -44,37 +48,25 @@ def read_records(folder: Path, last_step: int) -> list[Record]:
 
 
 class Records:
-    def __init__(self, folder: Path) -> None:
-        self.history: list[Record] = []
+    def __init__(self, folder: Path, trackers: set[str], info: RunInfo, resumed_at: int | None) -> None:
+        """After a resume, records beyond that step are dropped, since their steps run again."""
+        self.history = [] if resumed_at is None else read_records(folder, resumed_at)
         self._home = folder
         # An object in a bucket can't be appended to, so the files grow on disk and are uploaded at each flush.
         self._scratch = tempfile.TemporaryDirectory(prefix="flax_clm-records-") if is_url(folder) else None
         self._folder = Path(self._scratch.name) if self._scratch else folder
-        self._tensorboard: Any = None
-
-    def open(self, resumed_at: int | None) -> None:
-        """Start writing. After a resume, records beyond that step are dropped, since their steps run again."""
-        from tensorboardX import SummaryWriter
-
-        self.history = [] if resumed_at is None else read_records(self._home, resumed_at)
         self._rewrite()
-        # The name holds the time only to the second.
-        suffix = f".{uuid.uuid4().hex[:8]}{_EVENTS_SUFFIX}"
-        purge_step = None if resumed_at is None else resumed_at + 1
-        self._tensorboard = SummaryWriter(
-            str(self._folder), purge_step=purge_step, filename_suffix=suffix, flush_secs=30
-        )
+        self.trackers = Trackers(trackers, self._folder, info, resumed_at)
 
     def _rewrite(self) -> None:
         write_text(self._folder / METRICS, "".join(json.dumps(record) + "\n" for record in self.history))
 
     def evaluation_at(self, step: int) -> Record | None:
-        return next((each for each in reversed(self.history) if each["step"] == step and "eval_loss" in each), None)
+        return next((each for each in reversed(self.history) if each["step"] == step and is_evaluation(each)), None)
 
     def add(self, record: Record) -> None:
         """A second evaluation of one step replaces the first."""
-        former = self.evaluation_at(record["step"]) if "eval_loss" in record else None
-        logger.info("%s", summary(record))
+        former = self.evaluation_at(record["step"]) if is_evaluation(record) else None
         if former == record:
             return
         self.history.append(record)
@@ -84,33 +76,37 @@ class Records:
         else:
             with (self._folder / METRICS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(record) + "\n")
-        for name, value in record.items():
-            if name != "step" and value is not None:
-                self._tensorboard.add_scalar(name, min(value, 3e38), record["step"])  # it stores float32
+        self.trackers.tell("add", record)
 
     def flush(self) -> None:
         """Called before a checkpoint is saved, so that no record that it stands for can be lost."""
         make_durable(self._folder / METRICS)
-        self._tensorboard.flush()
+        self.trackers.tell("flush")
         self._upload()
 
     def _upload(self) -> None:
         for path in self._folder.iterdir() if self._scratch else []:
             upload(path, self._home / path.name)
 
-    def close(self) -> None:
-        if self._tensorboard:
-            self._tensorboard.close()
-            self._upload()
+    def close(self, has_failed: bool = False) -> None:
+        self.trackers.tell("close", has_failed)
+        self._upload()
         if self._scratch:
             self._scratch.cleanup()
 
 
-def summary(record: Record) -> str:
-    if "eval_loss" in record:
-        form = "eval loss {eval_loss:.4f}, perplexity {eval_perplexity:.5g} on {eval_tokens:,} tokens"
-        sources = [name for name in record if re.fullmatch("eval_.+_loss", name)]
-        form += "".join(f"; {name[5:-5]} {record[name]:.4f}" for name in sources)
-    else:
+def log_record(record: Record) -> None:
+    if "train_loss" in record:
         form = "loss {train_loss:.4f}, rate {train_learning_rate:.3g}, {train_tokens_per_second:,.0f} tokens/s"
-    return f"Step {record['step']}: {form.format(**record)}"
+        parts = [(form + ", MFU {train_mfu:.1%}" * ("train_mfu" in record)).format(**record)]
+    else:
+        form = "eval loss {eval_loss:.4f}, perplexity {eval_perplexity:.5g} on {eval_tokens:,} tokens"
+        parts = [form.format(**record)] if "eval_loss" in record else []
+        others = [name for name in record if re.fullmatch(r"eval_(.+_loss|.+_acc(_norm)?|lambada_perplexity)", name)]
+        parts += [f"{name.removeprefix('eval_')} {record[name]:.4f}" for name in others]
+    logger.info("Step %d: %s", record["step"], "; ".join(parts))
+
+
+def log_samples(samples: Samples) -> None:
+    for prompt, text in samples:
+        logger.info("Sample: %r -> %r", prompt, text)

@@ -69,9 +69,9 @@ def test_templates_that_move_text_or_write_tool_calls(taught):
     system = {"role": "system", "content": "Be brief."}
     row = {"messages": [system, *chat("a", "b", "c", "d")["messages"]]}
     assert taught([row], TEMPLATES["system last"])[1] == ["b<|im_end|>", "d<|im_end|>"]
-    # Arrow gives the other messages a null for the same key.
-    rows = datasets.Dataset.from_list([chat("a", "b", "c", None, tool_calls=["look"])])
-    assert taught(rows, TEMPLATES["calls tools"])[1] == ["b<|im_end|>", "['look']<|im_end|>"]
+    # Arrow gives each message and call the keys of the others.
+    rows = datasets.Dataset.from_list([chat("a", "b", "c", None, tool_calls=[{"x": 1}, {"y": 2}])])
+    assert taught(rows, TEMPLATES["calls tools"])[1] == ["b<|im_end|>", "[{'x': 1}, {'y': 2}]<|im_end|>"]
 
 
 def test_every_way_of_writing_an_instruction_gives_the_same(taught, tmp_path):
@@ -120,8 +120,10 @@ def test_long_examples_are_truncated_and_counted(taught, caplog):
         (
             [chat("a", "b", "c", role="human")],
             "{% for m in messages if m.role != 'human' %}{{ m.content }}{% endfor %}",
-            "leaves out message 3",
+            "leaves out text of message 3",
         ),
+        ([chat("a", "", tool_calls=[{"function": {"name": "look"}}])], CHATML, "leaves out the tool call"),
+        ([chat("a", "<think>so</think>b")], CHATML.replace("m.content", "m.content.split('>')[-1]"), "message 2"),
         ([chat("a", "b")], "{{ raise_exception('No.') }}", "rejects.*No"),
     ],
 )

@@ -26,6 +26,17 @@ def test_weights_are_shares_of_the_tokens():
     assert [tokens[source] / tokens.total() for source in range(3)] == pytest.approx([0.5, 0.3, 0.2], abs=0.003)
 
 
+def test_streamed_chats_get_their_share_however_loosely_they_pack(corpora, text_file):
+    chats = [{"prompt": "a " * 5, "completion": "b " * 5}] * 300
+    sources = [{"train_file": text_file, "weight": 1}, {"train_dataset": chats, "streaming": True, "weight": 1}]
+    mixer = Mixer(corpora(mixture=sources, block_size=32)[0], 0, None)
+    tokens = Counter()
+    for blocks, index in mixer.take(range(1000)):
+        tokens[blocks.has_chats] += blocks.length(index)
+    mixer.streams[0].close()
+    assert tokens[True] / tokens.total() == pytest.approx(0.5, abs=0.005)
+
+
 def test_any_batch_size_or_stop_gives_the_same_rows_and_each_source_whole_epochs():
     unbroken, rows, positions = drawn(Mixer(mixture(1, 2, 3), 7, None).take(range(300))), [], None
     for start, stop in [(0, 1), (1, 64), (64, 71), (71, 300)]:

@@ -14,23 +14,25 @@ from flax_clm.data.loader import BatchOrder, DataLoader
 from flax_clm.ops.loss import IGNORED
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(100))
 def test_each_epoch_takes_every_block_once(seed):
     rng = random.Random(seed)
     size, drop_last = rng.randint(1, 9), rng.random() < 0.5
     blocks = rng.randint(size if drop_last else 1, 40)
-    order, position = BatchOrder(blocks, size, seed, drop_last), 0
+    order, position = BatchOrder(blocks, size, seed, drop_last, 3, seed % 2 * rng.randint(1, 30)), 0
     mixer = Mixer(Corpus.of(TextBlocks.of_ids(np.zeros(2 * blocks, int), 2)), seed, None)
-    left = order.steps_left(0, 3)
+    step, last_step, ends = 0, order.last_step(0, 0, 3), order.epoch_ends(0, 0)
     for epoch in range(3):
         seen = []
-        for _ in range(order.steps_per_epoch):
-            assert order.steps_left(position, 3) == left
-            rows, position = order.take(position)
-            seen, left = seen + [index for _, index in mixer.take(rows)], left - 1
-        assert len(set(seen)) == len(seen) == (blocks // size * size if drop_last else blocks)
-        assert position == (epoch + 1) * blocks
-    assert left == 0
+        while position < (epoch + 1) * blocks:
+            assert order.last_step(position, step, 3) == last_step
+            ends_from_here = order.epoch_ends(position, step)
+            rows, position = order.take(position, step := step + 1)
+            seen += [index for _, index in mixer.take(rows)]
+            assert any(step in each for each in ends) == any(step in each for each in ends_from_here)
+            assert any(step in each for each in ends) == (position == (epoch + 1) * blocks)
+        assert len(set(seen)) == len(seen) > (blocks - size if drop_last else blocks - 1)
+    assert step == last_step
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -43,14 +45,14 @@ def test_the_hosts_together_take_every_block_once(seed, monkeypatch):
     seen = []
     for host in range(hosts):
         monkeypatch.setattr(jax, "process_index", lambda host=host: host)
-        batches = list(DataLoader(corpus, BatchOrder(blocks, size, seed), micro_batches, on_the_host))
+        batches = list(DataLoader(corpus, BatchOrder(blocks, size, seed, False, micro_batches), on_the_host))
         assert len(batches) == math.ceil(blocks / size)
         seen += [label for batch in batches for label in batch["labels"][..., 0].ravel() if label != IGNORED]
     assert sorted(seen) == list(range(blocks))
 
 
 def test_fractional_epochs_round_up():
-    assert [BatchOrder(100, 10).steps_left(0, epochs) for epochs in (0.01, 0.25, 1.1)] == [1, 3, 11]
+    assert [BatchOrder(100, 10).last_step(0, 0, epochs) for epochs in (0.01, 0.25, 1.1)] == [1, 3, 11]
 
 
 def test_a_loader_continues_from_any_position_whatever_was_prefetched():

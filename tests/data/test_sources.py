@@ -131,6 +131,25 @@ def test_paths_globs_and_folders(tmp_path, caplog):
         splits(train_file=tmp_path / "*.parquet")
 
 
+@pytest.mark.parametrize("texts", [["def f():\n\treturn 1", "a"], ["a\nb\tc", 'say "hi"']])
+def test_a_quoted_tsv_whose_lines_look_like_rows(tmp_path, texts):
+    csv.writer(file := io.StringIO(), delimiter="\t").writerows([["id", "text"], *enumerate(texts)])
+    assert read(tmp_path / "a.tsv", file.getvalue()) == texts
+
+
+def test_a_folder_is_not_read_with_its_settings_or_its_test_split(tmp_path):
+    for name, text in {"a.js": "a", "b.js": "b", "package.json": '{"name": "x", "main": "a.js"}'}.items():
+        (tmp_path / name).write_text(text)
+    assert read(tmp_path) == ["a", "b"]
+    for name in ("train.txt", "test.txt"):
+        (tmp_path / name).write_text("words")
+    with pytest.raises(DataError, match=r"takes in .*test.txt too"):
+        read(tmp_path)
+    datasets.Dataset.from_dict({"text": ["a"]}).save_to_disk(tmp_path / "saved")
+    with pytest.raises(DataError, match="which save_to_disk wrote"):
+        read(tmp_path)
+
+
 def test_a_saved_dataset_dict_gives_both_splits(tmp_path):
     parts = {split: datasets.Dataset.from_dict({"text": [split]}) for split in ("train", "validation", "test")}
     (whole := datasets.DatasetDict(parts)).save_to_disk(tmp_path)
@@ -162,6 +181,8 @@ def test_a_streamed_tsv_never_joins_rows_on_a_guess(tmp_path, monkeypatch):
         ("a.csv", "Text,\nid,text\n1,one\n2,two\n"),
         ("a.csv", "My notes\ntext\none\n\ntwo\n"),
         ("a.csv", 'id, text\n1, one\n2, "two"\n'),
+        ("a.jsonl-00000-of-00002", '"one"\n"two"'),
+        ("a.json", '{"tags": ["x"], "data": [{"text": "one"}, {"text": "two"}]}'),
         ("a.csv", "id,body\n1,one\n2,two\n"),
         ("a.csv", "title,Content\nx,one\ny,\nz,two\n"),
         ("a.jsonl", '{"Text": "one", "by": "x"}\n\n{"Text": null}\n{"text": "two"}\n'),
@@ -191,7 +212,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", "1,Hello there\n2,Good morning\n", "no column 'text'"),
         ("a.csv", "text\none, and more\ntwo, and more\n", "line 2 has 2 cells"),
         ("a.jsonl", '{"id": "a1", "turns": []}\n{"id": "a2", "turns": []}', "no column 'text'"),
-        ("a.json", '[{"role": "user", "content": "hi"}]', "one message"),
+        ("a.json", '[{"role": "user", "content": "hi"}]', "bare messages"),
         ("a.json", '[{"text": "one"},\n{"text": "two"}', "line 2: the file ends inside its array"),
         ("a.jsonl", '{"text": "a", "b": ' + "[" * 200 + "]" * 200 + "}", "limit is 200 levels"),
         ("a.jsonl", '{"messages": [{"from": "human", "value": "hi"}]}', "1: message 1 needs a 'role'"),
@@ -205,6 +226,8 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.jsonl", '{"text": "\\ud800"}\n', "surrogate"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.txt", "caf\xe9".encode("latin-1"), "a.txt isn't UTF-8.*--encoding"),
+        ("a.txt", "no mark".encode("utf-16-le"), "--encoding"),
+        ("a.csv", "Good film\nBad film\n", "no column 'text'"),
         ("a.txt", "", "is empty"),
         ("a.docx", "x", "Can't tell the format"),
     ],

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import sys
 
 import jax
@@ -19,6 +20,8 @@ from flax_clm import (
     save_pretrained,
 )
 from flax_clm.models.conversion import to_tensors
+from flax_clm.models.lora import Base, Lora
+from flax_clm.pretrained.adapter import Adapter
 from flax_clm.ops.loss import IGNORED
 from flax_clm.pretrained.location import Location
 from flax_clm.steps import summed_loss
@@ -102,6 +105,25 @@ def test_packed_chats_have_the_loss_that_each_has_alone(tmp_path, chat_tokenizer
     assert "....." in preview(*arguments, blocks=9).split("=====", 1)[1]
     results = evaluate(*arguments)
     assert (results["eval_loss"], results["eval_tokens"]) == (pytest.approx(loss / targets, abs=1e-5), targets)
+
+
+@pytest.mark.parametrize(
+    ("variant", "targets"), [("gpt2", ["c_attn", "mlp.c_proj"]), ("gpt_neox", []), ("opt", []), ("llama-3", ["q_proj"])]
+)
+def test_peft_gives_our_logits_from_an_exported_adapter(tmp_path, variant, targets):
+    peft = pytest.importorskip("peft")
+    torch_model(variant, noise=0.3).save_pretrained(tmp_path / "base")
+    model, ids, rng = load_pretrained(tmp_path / "base"), random_ids(2, 20), np.random.default_rng(0)
+    lora = Lora.create(model.decoder.config, 3, 5.0, targets, Base(str(tmp_path / "base"), None, ""))
+    adapters = jax.tree.map(lambda x: 0.2 * rng.standard_normal(x.shape, np.float32), lora.init(jax.random.PRNGKey(0)))
+    adapted = dataclasses.replace(model, params=lora.attach(model.params, adapters), adapter=Adapter(lora, adapters))
+    assert np.abs(adapted(ids) - model(ids)).max() > 0.1
+
+    save_pretrained(adapted, tmp_path / "out")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out" / "adapter")
+    assert sum(weight.numel() for name, weight in theirs.named_parameters() if "lora" in name) == lora.parameter_count
+    for reference in (theirs, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")):
+        np.testing.assert_allclose(adapted(ids), reference(torch.tensor(ids)).logits.detach(), atol=1e-4, rtol=0)
 
 
 def test_sharded_bfloat16_files_give_float32_weights(tmp_path):

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+from pyarrow.parquet import ParquetFile
 
 from flax_clm.data.reading import rows
-from flax_clm.data.reading.rows import Chunk, as_row, choose_columns, with_chat_extras
+from flax_clm.data.reading.rows import Chunk, as_row, choose_columns, with_chat_extras, without_nulls
 from flax_clm.errors import DataError
 
 _MAX_CHUNK_ROWS = 1024
@@ -27,7 +28,8 @@ def columns_in(schema: pa.Schema, wanted: str | None, name: str) -> list[str]:
 
 
 def _chunk(batch: pa.RecordBatch, columns: list[str], name: str, rows_before: int, end: Any) -> Chunk:
-    numbered = enumerate(batch.to_pylist(), start=rows_before + 1)
+    values = ({column: without_nulls(cell) for column, cell in row.items()} for row in batch.to_pylist())
+    numbered = enumerate(values, start=rows_before + 1)
     return Chunk([as_row(row, columns, f"{name}, row {number}") for number, row in numbered], end)
 
 
@@ -37,8 +39,6 @@ def _rows_per_chunk(count: int, size: int) -> int:
 
 def parquet_chunks(file: BinaryIO, name: str, wanted: str | None, start: int | None) -> Iterator[Chunk]:
     """A position is a count of rows. Going on from one reads only its row group again."""
-    from pyarrow.parquet import ParquetFile
-
     # Without these, a row group is read whole, and it may be the whole file.
     parquet = ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False)
     columns, start, done = columns_in(parquet.schema_arrow, wanted, name), start or 0, 0

@@ -121,22 +121,27 @@ def _rows(file: TextIO, name: str, delimiter: str, quoting: bool = True, at: int
 def _has_quoting(file: TextIO, name: str, table: _Table, sample: int | None) -> bool | None:
     """Spreadsheets quote a TSV's cells, and most programs don't, so there a quote may be only text.
 
-    It is text if every line is a whole row, and reading quotes would fail or would merge rows.
+    It is text if every line is a whole row, and reading quotes would fail, or would merge what look like rows.
     """
 
     def rows(quoting: bool) -> Iterator[_Row]:
         return itertools.islice(_rows(file, name, "\t", quoting, table.at, table.line), sample)
 
-    width, lines = len(table.names), 0
+    width, lines, has_quotes, is_escaped = len(table.names), 0, False, False
     for row in rows(quoting=False):
         if any(row.cells) and len(row.cells) != width:
             return True
-        lines += 1
+        quoted = [cell for cell in row.cells if cell.startswith('"')]
+        lines, has_quotes = lines + 1, has_quotes or bool(quoted)
+        is_escaped = is_escaped or any('""' in cell[1:] for cell in quoted)
     try:
-        merged = sum(row.next_line > row.line + 1 for row in rows(quoting=True))
+        merged = ["".join(row.cells) for row in rows(quoting=True) if row.next_line > row.line + 1]
+        is_quoted = not merged or width == 1 or is_escaped or all("\n\t" in text for text in merged)
     except DataError:
-        return False
-    if merged and width > 1:
+        is_quoted = False
+    if has_quotes:
+        logger.info("Taking quotes at the start of a cell of %s as %s", name, "quoting" if is_quoted else "text")
+    if not is_quoted:
         return False
     return None if lines == sample else True
 
@@ -178,7 +183,7 @@ def _find_header(file: TextIO, name: str, wanted: str | None, usual_delimiter: s
 def _columns_of_words(header: _Header) -> list[str]:
     """None at all if the header doesn't read like names: it may be the first row of a file that has no header."""
     names = header.row.cells
-    if not all(map(_COLUMN_NAME.fullmatch, names)):
+    if not all(map(_COLUMN_NAME.fullmatch, names)) or (len(names) == 1 and " " in names[0].strip()):
         return []
     columns = zip(names, itertools.zip_longest(*(row.cells for row in header.body), fillvalue=""), strict=False)
     return [name for name, cells in columns if any(map(str.isalpha, "".join(cells)))]

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet
 import xxhash
 from fsspec.compression import compr
 
@@ -19,7 +21,7 @@ from flax_clm.arguments import DataTrainingArguments
 from flax_clm.data.reading import rows
 from flax_clm.data.reading.arrow_rows import arrow_chunks, parquet_chunks
 from flax_clm.data.reading.delimited import delimited_chunks
-from flax_clm.data.reading.json_rows import json_chunks
+from flax_clm.data.reading.json_rows import json_chunks, json_values
 from flax_clm.data.reading.rows import Chunk
 from flax_clm.errors import DataError, one_line
 from flax_clm.formats.files import file_checksum
@@ -28,7 +30,7 @@ from flax_clm.formats.paths import is_url
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _ENDINGS = {
     "text": ".txt .text .md",
-    "json": ".json .jsonl .ndjson",
+    "json": ".json .jsonl .jsonlines .ndjson",
     "csv": ".csv",
     "tsv": ".tsv",
     "parquet": ".parquet .pq",
@@ -37,13 +39,15 @@ _ENDINGS = {
     "unreadable": ".pdf .doc .docx .odt .rtf .epub .xls .xlsx .ods .zip .tar .tgz .bz2 .xz .npz .pkl .pt",
 }
 _FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
+_SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")
 _SAMPLE_BYTES = 2**16
 
 
 def format_of(name: str) -> str | None:
     """None for any other ending, such as a program's source has."""
     path = PurePosixPath(name.lower())
-    return _FORMATS.get((path.with_suffix("") if path.suffix in _COMPRESSIONS else path).suffix)
+    bare = path.stem if path.suffix in _COMPRESSIONS else path.name
+    return _FORMATS.get(PurePosixPath(_SHARD_NUMBER.sub("", bare) or bare).suffix)
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,8 @@ class DataFile:
         try:
             with ExitStack() as stack:
                 file = stack.enter_context(self.path.open("rb"))
-                if compression := _COMPRESSIONS.get(self.path.suffix.lower()):
+                # pandas' .parquet.gzip only says how the pages inside are compressed.
+                if self.format != "parquet" and (compression := _COMPRESSIONS.get(self.path.suffix.lower())):
                     file = stack.enter_context(compr[compression](file, mode="rb"))
                 yield file
         except UnicodeError as error:
@@ -103,6 +108,14 @@ class DataFile:
             if is_damage or type(error).__name__ == "ZstdError" or (isinstance(error, OSError) and not self.is_remote):
                 raise DataError(f"Can't read {self.name}: {one_line(error)}") from error
             raise
+
+    def records(self) -> list[tuple[str, Any]]:
+        """All the rows of a JSON or Parquet file as they stand, each with its place."""
+        with self._open() as file:
+            if self.format == "parquet":
+                numbered = enumerate(pyarrow.parquet.read_table(file).to_pylist(), start=1)
+                return [(f"{self.name}, row {number}", row) for number, row in numbered]
+            return json_values(io.TextIOWrapper(file, "utf-8-sig", newline=""), self.name)
 
     def chunks(self, start: Any) -> Iterator[Chunk]:
         options, kind = self.options, self.format
@@ -128,13 +141,15 @@ def _context(error: UnicodeError) -> str:
 
 
 def _text_chunks(file: io.TextIOWrapper, start: Any, keep_linebreaks: bool) -> Iterator[Chunk]:
-    """The whole file is one row. If its first lines all end as Windows ends them, that is how it was saved, not text."""
+    """The whole file is one row. If all its first lines end in CRLF, that is only how it was saved."""
     at, is_from_windows = start or (0, None)
     file.seek(at or 0)
     while at is not None:
         part = file.read(rows.CHUNK_CHARACTERS)
         is_unfinished = len(part) == rows.CHUNK_CHARACTERS
         part += file.read(part.endswith("\r"))
+        if not at and part.count("\0") > max(len(part) // 4, 4):
+            raise UnicodeError  # UTF-16 without a byte-order mark is valid UTF-8
         if is_from_windows is None and "\n" in part:
             is_from_windows = part.count("\r\n") == part.count("\n")
         if not keep_linebreaks:

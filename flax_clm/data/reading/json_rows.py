@@ -29,6 +29,10 @@ def json_chunks(file: TextIO, name: str, wanted: str | None, start: Any) -> Iter
         yield Chunk([as_row(value, columns, place) for place, value in values], [end, columns])
 
 
+def json_values(file: TextIO, name: str) -> Values:
+    return [value for values, _ in _Scanner(file, name, None, None).values() for value in values]
+
+
 class _Scanner:
     """Parses one row at a time from a buffer, so that an array of any length takes little memory."""
 
@@ -134,6 +138,7 @@ def _unwrapped(whole: Any, wanted: str | None) -> list[Any]:
         keys = dict.fromkeys(key for name in names for key in columns[name])
         return [{name: cells.get(key) for name, cells in columns.items()} for key in keys]
     arrays = [value for value in whole.values() if isinstance(value, list)]
+    arrays = [array for array in arrays if array and type(array[0]) is dict] or arrays
     is_wrapper = len(arrays) == 1 and (len(whole) == 1 or all(type(row) is dict for row in arrays[0]))
     is_chat = is_wrapper and any(isinstance(row, dict) and "role" in row for row in arrays[0][:1])
     return arrays[0] if is_wrapper and not is_chat else [whole]

@@ -5,11 +5,12 @@ import glob
 import logging
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from flax_clm.arguments import DataTrainingArguments
-from flax_clm.data.reading.files import DataFile, identity
+from flax_clm.data.reading.files import DataFile, format_of, identity
 from flax_clm.errors import DataError
 from flax_clm.formats.files import read_json
 from flax_clm.formats.paths import RUN_MANIFEST, as_path, is_url
@@ -69,7 +70,7 @@ def _saved_files(folder: Path, split: str) -> list[Path]:
 
 
 def _matches(name: str, path: Any, flag: str, split: str) -> list[Path]:
-    """Hidden files are left out, as a shell leaves them out, and so is the output of runs."""
+    """Hidden files are left out, as a shell leaves them out, and so are caches and the output of runs."""
     is_folder = path.is_dir()
     if not (is_folder or glob.has_magic(name)):
         raise DataError(f"{flag} {name} doesn't exist.")
@@ -85,7 +86,8 @@ def _matches(name: str, path: Any, flag: str, split: str) -> list[Path]:
     def is_skipped(folder: Path) -> bool:
         if folder == path or folder in path.parents or folder == folder.parent:
             return False
-        return folder.name == "__pycache__" or (folder / RUN_MANIFEST).exists() or is_skipped(folder.parent)
+        is_cache = folder.name == "__pycache__" or (folder.name == "flax_clm" and (folder / "tokens").is_dir())
+        return is_cache or (folder / RUN_MANIFEST).exists() or is_skipped(folder.parent)
 
     if is_folder or "**" in name:
         return [each for each in paths if not (each.is_dir() or is_skipped(each.parent))]
@@ -109,11 +111,38 @@ def _worth_reading(
             logger.info("Leaving out %s%s: %s", first, f" and {count - 1:,} more" if count > 1 else "", reason)
         return [file for file, is_unwanted in zip(files, unwanted, strict=True) if not is_unwanted]
 
+    for path in paths:
+        if path.name in ("state.json", "dataset_dict.json") and is_saved_dataset(path.parent):
+            raise DataError(f"{name} takes in {path.parent}, which save_to_disk wrote. Name that folder itself.")
+        if not (is_url(path) or path.exists()):
+            raise DataError(f"{path} is a link to nothing.")
     files = leave_out("not text", [not file.is_readable() for file in files])
     files = leave_out("validation data", [identity(file.path) in validation for file in files])
     is_about = [bool(_ABOUT_THE_DATA.fullmatch(file.path.name)) for file in files]
     if not all(is_about) and all(about or file.format != "text" for file, about in zip(files, is_about, strict=True)):
         files = leave_out("not data", is_about)
+    if 2 * sum(format_of(file.path.name) is None for file in files) > len(files):
+        files = leave_out("among source code, and no table of text", [not _has_rows(file) for file in files])
     if not files:
         raise DataError(f"There is no file to read in {name}.")
+    splits = {_split_of(file): file.name for file in files}
+    if "train" in splits and "other" in splits:
+        raise DataError(
+            f"{name} takes in {splits['other']} too. Name the training files, or pass it as --dataset_name."
+        )
+    if len(endings := Counter(file.path.suffix.lower() or "other" for file in files)) > 1:
+        logger.info("%s has %s", name, ", ".join(f"{count:,} {ending}" for ending, count in endings.most_common(8)))
     return files
+
+
+def _has_rows(file: DataFile) -> bool:
+    try:
+        return file.format == "text" or (file.format != "ids" and bool(next(file.chunks(None), None)))
+    except DataError:
+        return False
+
+
+def _split_of(file: DataFile) -> str | None:
+    """What its name says that a data file is for."""
+    match = re.match(r"(train|test|val|valid|validation|dev)[._-]", file.path.name.lower())
+    return None if not (match and format_of(file.path.name)) else "train" if match[1] == "train" else "other"

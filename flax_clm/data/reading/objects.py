@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from flax_clm.data.reading.rows import Chunk, as_row, columns_of
+from flax_clm.data.reading.rows import Chunk, as_row, columns_of, without_nulls
 from flax_clm.errors import ArgumentError
 
 _CHUNK_ROWS = 256
@@ -43,7 +43,10 @@ class Rows:
         for first in range(done, len(self.data), _CHUNK_ROWS):
             some = self.data[first : first + _CHUNK_ROWS]
             if isinstance(some, Mapping):
-                some = [dict(zip(some, cells, strict=True)) for cells in zip(*some.values(), strict=True)]
+                some = [
+                    dict(zip(some, map(without_nulls, cells), strict=True))
+                    for cells in zip(*some.values(), strict=True)
+                ]
             yield some, None
 
 
@@ -68,6 +71,7 @@ class IterableRows(Rows):
             data.load_state_dict(copy.deepcopy(bookmark))
         rows = iter(data) if bookmark else itertools.islice(data, done, None)
         while some := list(itertools.islice(rows, _CHUNK_ROWS)):
+            some = [{column: without_nulls(cell) for column, cell in row.items()} for row in some]
             yield some, data.state_dict() if self.has_exact_state else None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ SAMPLE_ROWS = 100
 
 _USUAL_COLUMNS = (("text",), ("content",), ("messages",), ("prompt", "completion"))
 _CHAT_EXTRAS = ("system", "tools")
+_MESSAGES_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 Message = dict[str, Any]
 
@@ -65,12 +67,13 @@ def choose_columns(columns: Sequence[str], candidates: Sequence[str], wanted: st
     """One column, or a prompt's and a completion's. `candidates` are the columns of strings, lists or objects."""
     if not wanted and usual_columns(columns, None) == [named_column(columns, "content")] and "role" in columns:
         raise DataError(
-            f'Each row of {origin} is one message. Put each chat in a row, as {{"messages": [...]}}, '
+            f'{origin} has bare messages. Put each chat in a row, as {{"messages": [...]}}, '
             "or pass --text_column_name content to train on them as plain text."
         )
     if chosen := usual_columns(columns, wanted):
-        if not wanted and (chats := named_column(columns, "messages")) not in (None, *chosen):
-            logger.info("Reading column %r of %s; --text_column_name %s would read its chats", *chosen, origin, chats)
+        chats = usual_columns([column for column in columns if column not in chosen], None)
+        if not wanted and _plain(chosen[0]) in ("text", "content") and chats and _plain(chats[0]) != "content":
+            logger.info("Reading %s as the text in column %r, not as the chats in %r", origin, chosen[0], chats[0])
         return chosen
     if not wanted and len(candidates) == 1:
         logger.info("Reading column %r of %s, its only column of text", candidates[0], origin)
@@ -91,6 +94,13 @@ def columns_of(values: Sequence[Any], wanted: str | None, origin: str) -> list[s
 
 def with_chat_extras(chosen: list[str], columns: Iterable[str]) -> list[str]:
     return [column for column in columns if column in chosen or _plain(column) in _CHAT_EXTRAS]
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, with nulls that a template would write out."""
+    if isinstance(value, dict):
+        return {key: without_nulls(child) for key, child in value.items() if child is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def as_row(value: Any, columns: list[str] | None, place: str) -> Row:
@@ -140,6 +150,9 @@ def _pair(row: Mapping[str, Any], prompt: Any, completion: Any, place: str) -> C
     if prompt in (None, "", []) and completion in (None, "", []):
         return None
 
+    if all(isinstance(cell, str) and _MESSAGES_AS_JSON.match(cell) for cell in (prompt, completion)):
+        prompt, completion = _from_json(prompt, "prompt", place), _from_json(completion, "completion", place)
+
     def messages(cell: Any, role: str, what: str) -> list[Message]:
         if isinstance(cell, list):
             return _messages(cell, place)
@@ -167,7 +180,6 @@ def _chat(row: Mapping[str, Any], given: list[Message], taught: list[Message], i
 def _messages(cell: list[Any], place: str) -> list[Message]:
     messages = []
     for number, given in enumerate(cell, start=1):
-        # Arrow gives every message the keys of all, with nulls, which a template would take for tool calls.
         items = given.items() if isinstance(given, Mapping) else []
         message = {_plain(key): value for key, value in items if value is not None}
         content = message.get("content", "" if "tool_calls" in message else None)

@@ -1,0 +1,45 @@
+"""`--profile_steps`: a JAX profile, where TensorBoard looks for one."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import jax
+
+from flax_clm.errors import one_line
+from flax_clm.formats.files import files_in
+from flax_clm.formats.paths import make_folder
+
+logger = logging.getLogger(__name__)
+
+
+class Profiler:
+    """Like a tracker, it never ends a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._scratch: tempfile.TemporaryDirectory | None = None
+
+    def start(self) -> None:
+        scratch = tempfile.TemporaryDirectory(prefix="flax_clm-profile-")
+        try:
+            jax.profiler.start_trace(scratch.name)
+            self._scratch = scratch
+        except RuntimeError as error:
+            logger.warning("Can't start the profile: %s", one_line(error))
+
+    def stop(self, keep: bool = True) -> None:
+        if self._scratch is None:
+            return
+        with self._scratch as scratch:
+            self._scratch = None
+            try:
+                jax.profiler.stop_trace()
+                for name in files_in(Path(scratch)) if keep else []:
+                    make_folder((self._folder / name).parent)
+                    (self._folder / name).write_bytes(Path(scratch, name).read_bytes())
+            except (RuntimeError, OSError) as error:
+                logger.warning("Can't write the profile: %s", one_line(error))
+                return
+        if keep:
+            logger.info("The profile is in %s", self._folder / "plugins" / "profile")

@@ -1,0 +1,143 @@
+"""TensorBoard and Weights & Biases. A tracker that fails gives one warning, and training goes on."""
+
+import importlib.util
+import logging
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flax_clm.arguments import TrainingArguments
+from flax_clm.errors import ArgumentError, one_line
+from flax_clm.formats.paths import as_path, is_url
+
+logger = logging.getLogger(__name__)
+
+EVENTS = "events.out.tfevents.*.flax_clm"
+DATE = "%Y%m%d-%H%M%S"
+
+Samples = list[tuple[str, str]]
+
+
+class RunInfo(NamedTuple):
+    id: str
+    name: str | None  # None if the user gave none
+    folder_name: str
+    arguments: dict[str, Any]
+
+
+def run_info(id: str, args: TrainingArguments, arguments: dict[str, Any], first_start: str) -> RunInfo:
+    name, folder_name = args.run_name, as_path(args.output_dir).resolve().name
+    if args.add_seed_and_date_to_run_name:
+        name = f"{name or folder_name}__{args.seed}__{first_start}"
+    return RunInfo(id, name, folder_name, arguments)
+
+
+def check_installed(names: set[str]) -> None:
+    if "wandb" in names and not importlib.util.find_spec("wandb"):
+        raise ArgumentError("--report_to wandb needs the wandb package. Install flax_clm with its [wandb] extra.")
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, info: RunInfo, resumed_at: int | None) -> None:
+        from tensorboardX import SummaryWriter
+
+        # The name holds the time only to the second.
+        suffix = f".{uuid.uuid4().hex[:8]}.flax_clm"
+        purge_step = None if resumed_at is None else resumed_at + 1
+        self._writer = SummaryWriter(
+            str(folder), purge_step=purge_step, filename_suffix=suffix, flush_secs=30, max_queue=1000
+        )
+        if info.name and resumed_at is None:
+            self._writer.add_text("run_name", _as_code(info.name), 0)
+
+    def add(self, record: dict[str, Any]) -> None:
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        # As one event, which is several times quicker than one for each value. It stores float32.
+        numbers = {name: min(value, 3e38) for name, value in record.items() if name != "step" and value is not None}
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+        self._writer._get_file_writer().add_summary(Summary(value=values), record["step"])
+
+    def add_samples(self, step: int, samples: Samples) -> None:
+        for number, (prompt, text) in enumerate(samples, start=1):
+            self._writer.add_text(
+                f"samples/{number}", f"{_as_code(prompt)}\n\nis followed by\n\n{_as_code(text)}", step
+            )
+
+    def add_files(self, kind: str, step: int, folder: Path, names: list[str]) -> None:
+        pass
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self, has_failed: bool) -> None:
+        self._writer.close()
+
+
+def _as_code(text: str) -> str:
+    """TensorBoard reads text as Markdown."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+class _Wandb:
+    def __init__(self, _folder: Path, info: RunInfo, _resumed_at: int | None) -> None:
+        import wandb
+
+        self._wandb, self._is_borrowed = wandb, wandb.run is not None  # as in a sweep
+        self._run = wandb.run or wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "flax_clm"),
+            id=os.environ.get("WANDB_RUN_ID", info.id),
+            name=info.name or os.environ.get("WANDB_NAME", info.folder_name),
+            resume=os.environ.get("WANDB_RESUME", "allow"),  # type: ignore[arg-type]
+        )
+        self._run.config.update(info.arguments, allow_val_change=True)
+        # Its own steps may only rise, but those after a checkpoint are taken again when a run resumes.
+        self._run.define_metric("*", step_metric="step")
+        self._samples: list[list[Any]] = []
+
+    def add(self, record: dict[str, Any]) -> None:
+        self._run.log(record)
+
+    def add_samples(self, step: int, samples: Samples) -> None:
+        if not samples:
+            return
+        self._samples += [[step, prompt, text] for prompt, text in samples]
+        self._run.log({"step": step, "samples": self._wandb.Table(["step", "prompt", "text"], self._samples)})
+
+    def add_files(self, kind: str, step: int, folder: Path, names: list[str]) -> None:
+        """As transformers' Trainer does under WANDB_LOG_MODEL."""
+        wanted = {"checkpoint": ("checkpoint", "model"), "end": ("model",), "true": ("model",)}
+        if kind in wanted.get(os.environ.get("WANDB_LOG_MODEL", "").lower(), ()):
+            artifact = self._wandb.Artifact(re.sub(r"[^\w.-]", "_", f"{kind}-{self._run.id}"), "model")
+            for name in names:
+                (artifact.add_reference if is_url(folder) else artifact.add_file)(str(folder / name), name)
+            self._run.log_artifact(artifact, aliases=["latest", f"step-{step}"])
+
+    def flush(self) -> None:
+        pass
+
+    def close(self, has_failed: bool) -> None:
+        if not self._is_borrowed:
+            self._run.finish(exit_code=int(has_failed))
+
+
+class Trackers:
+    def __init__(self, names: set[str], folder: Path, info: RunInfo, resumed_at: int | None) -> None:
+        self._trackers: dict[str, Any] = {}
+        for name, kind in {"tensorboard": _TensorBoard, "wandb": _Wandb}.items():
+            try:
+                self._trackers |= {name: kind(folder, info, resumed_at)} if name in names else {}
+            except Exception as error:
+                logger.warning("Training goes on without %s, which can't start: %s", name, one_line(error))
+        self._failed: set[str] = set()
+
+    def tell(self, method: str, *args: Any) -> None:
+        for name, tracker in self._trackers.items():
+            try:
+                getattr(tracker, method)(*args)
+            except Exception as error:
+                if name not in self._failed:
+                    logger.warning("Training goes on, but %s has failed to take a report: %s", name, one_line(error))
+                self._failed.add(name)

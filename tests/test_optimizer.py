@@ -1,0 +1,93 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from flax_clm import TrainingArguments, create_learning_rate_fn, create_optimizer
+
+RATE, DECAY = 0.05, 0.3
+SHAPES = {"tokens": {"embedding": (130, 140)}, "layer_0": {"kernel": (150, 130), "bias": (130,)}}
+SHAPES |= {"layer_1": {"kernel": (150, 130), "scale": (9,)}, "head": {"kernel": (9, 7)}}
+
+
+@pytest.mark.parametrize("warmup", [0, 7])
+@pytest.mark.parametrize(
+    ("kind", "ratio", "name", "options"),
+    [
+        ("linear", 0, "linear", {}),
+        ("linear", 0.2, "polynomial", {"lr_end": 0.2 * RATE}),
+        ("cosine", 0, "cosine", {}),
+        ("cosine", 0.2, "cosine_with_min_lr", {"min_lr_rate": 0.2}),
+        ("constant", 0, "constant_with_warmup", {}),
+        ("inverse_sqrt", 0, "inverse_sqrt", {}),
+        ("warmup_stable_decay", 0, "warmup_stable_decay", {"num_decay_steps": 5}),
+    ],
+)
+def test_schedules_are_those_of_transformers(kind, ratio, name, options, warmup):
+    torch = pytest.importorskip("torch")
+    import transformers
+
+    theirs = transformers.get_scheduler(name, torch.optim.SGD([torch.zeros(1)], RATE), warmup, 50, options)
+    wanted = [RATE * theirs.lr_lambdas[0](done) for done in range(51)]
+    ours = create_learning_rate_fn(50, warmup, RATE, kind, ratio)
+    assert list(map(ours, range(51))) == pytest.approx(wanted, abs=1e-12)
+    np.testing.assert_allclose(jax.jit(ours)(np.arange(51)), wanted, atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine", "inverse_sqrt", "warmup_stable_decay"])
+def test_a_schedule_decays_to_its_final_ratio_and_still_warms_up_from_0(kind):
+    rates = list(map(create_learning_rate_fn(100, 4, 1.0, kind, 0.25, 30), range(101)))
+    assert rates[:5] == [0, 0.25, 0.5, 0.75, 1]
+    assert rates[4:] == sorted(rates[4:], reverse=True)
+    assert rates[100] == 0.25
+    assert {create_learning_rate_fn(100, 0, 1.0, kind, 1.0)(done) for done in range(101)} == {1}
+
+
+def drawn(seed):
+    rng = np.random.default_rng(seed)
+    return {module: {name: rng.standard_normal(shape, np.float32) for name, shape in leaves.items()} for module, leaves in SHAPES.items()}
+
+
+def ours_after_three_steps(optim):
+    args = TrainingArguments(output_dir="unused", optim=optim, weight_decay=DECAY, max_grad_norm=0)
+    tx, params = create_optimizer(args, lambda _: RATE), drawn(0)
+    state, update = tx.init(params), jax.jit(tx.update)
+    for seed in (1, 2, 3):
+        updates, state = update(drawn(seed), state, params)
+        params = optax.apply_updates(params, updates)
+    return params
+
+
+@pytest.mark.parametrize(("optim", "tolerance"), [("adamw", 1e-5), ("muon", 1e-3)])
+def test_adamw_and_muon_are_those_of_pytorch(optim, tolerance):
+    """PyTorch's Muon multiplies in bfloat16. An update is 0.01 on average."""
+    torch = pytest.importorskip("torch")
+    ours = ours_after_three_steps(optim)
+    for module, name in [(module, name) for module in SHAPES for name in SHAPES[module]]:
+        weight = torch.tensor(drawn(0)[module][name])
+        options = {"lr": RATE, "weight_decay": DECAY * (name in ("kernel", "embedding"))}
+        is_muon = optim == "muon" and name == "kernel" and module != "head"
+        theirs = torch.optim.Muon([weight], adjust_lr_fn="match_rms_adamw", **options) if is_muon else torch.optim.AdamW([weight], **options)
+        for seed in (1, 2, 3):
+            weight.grad = torch.tensor(drawn(seed)[module][name])
+            theirs.step()
+        error = np.abs(ours[module][name] - weight.numpy())
+        assert error.mean() < tolerance if is_muon else error.max() < 1e-5, (module, name)
+
+
+def test_adafactor_follows_its_paper_and_decays_by_the_rate():
+    def rms(x):
+        return np.sqrt(np.mean(x**2))
+
+    ours = ours_after_three_steps("adafactor")
+    for module, name in [(module, name) for module in SHAPES for name in SHAPES[module]]:
+        weight, second = drawn(0)[module][name].astype(np.float64), 0
+        for step in (1, 2, 3):
+            grad, kept = drawn(step)[module][name], 1 - step**-0.8
+            second = estimate = kept * second + (1 - kept) * grad**2
+            if min(grad.shape) >= 128 and grad.ndim == 2:
+                estimate = np.outer(second.sum(axis=1), second.sum(axis=0)) / second.sum()
+            update = grad / np.sqrt(estimate)
+            decay = DECAY * (name in ("kernel", "embedding"))
+            weight = weight - RATE * (rms(weight) * update / max(1, rms(update)) + decay * weight)
+        np.testing.assert_allclose(ours[module][name], weight, atol=1e-5)

@@ -1,0 +1,174 @@
+"""Whole runs with each optimizer, LoRA, a ramp-up, and the ways of evaluating and saving."""
+
+import itertools
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import flax_clm
+from flax_clm.evaluation.validation import Validation
+from flax_clm.flags import parse_training_flags
+from tests.helpers import (
+    NO_DROPOUT,
+    assert_same_run,
+    checkpoint_steps,
+    records,
+    run_script,
+    sample_text,
+    untimed_records,
+    write_rows,
+)
+from tests.test_hosts import Pod
+
+RAMP = ["--batch_size_rampup_steps", 5, "--gradient_accumulation_steps", 4, "--per_device_train_batch_size", 1]
+RECIPES = {
+    "adafactor": ["--adafactor", "--lr_scheduler_type", "inverse_sqrt", "--warmup_ratio", 0.3],
+    "muon": ["--optim", "muon", "--weight_decay", 0.1, "--lr_scheduler_type", "warmup_stable_decay"],
+    "ramp-up": [*RAMP, "--reduce_loss", "sum", "--max_train_samples", 7, "--max_steps", -1, "--do_eval"],
+    "lora": ["--lora_rank", 2, "--do_eval", "--sample_prompts", "the"],
+}
+
+
+@pytest.fixture
+def base(cli, flags, tmp_path):
+    """The flags that start from a model in a folder."""
+    cli(*flags, "--max_steps", 1, "--output_dir", tmp_path / "base").ok()
+    return ["--model_name_or_path", tmp_path / "base"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_resumes_bit_for_bit(cli, flags, tmp_path, out, recipe, request):
+    flags += RECIPES[recipe] + (request.getfixturevalue("base") if recipe == "lora" else [])
+    cli(*flags, "--output_dir", tmp_path / "unbroken").ok()
+    cli(*flags, "--stop_steps", 3).ok()
+    cli(*flags).ok()
+    assert_same_run(out, tmp_path / "unbroken")
+    if recipe == "ramp-up":
+        steps = records(out, "train_loss")
+        assert [each["train_period_tokens"] // 16 for each in steps] == [1, 2, 3, 1, 4, 3, 4, 3]
+        assert [each["step"] for each in records(out, "eval_loss")] == [4, 6, 8]
+        assert steps[2]["train_sum_loss"] == pytest.approx(steps[2]["train_loss"] * 3 * 15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("layout", [[], ["--fsdp"]])
+def test_a_recipe_on_two_hosts_equals_one_device(flags, base, tmp_path, out, recipe, layout):
+    task = f"lambada={write_rows(tmp_path / 'a.jsonl', [sample_text(seed, 9) + 'king' for seed in range(40)])}"
+    flags += [*base, *RECIPES[recipe], *NO_DROPOUT, "--eval_tasks", task, "--do_eval", "--load_best_model_at_end"]
+    flags += ["--gradient_accumulation_steps", 1, "--total_train_batch_size", 16, "--max_steps", 6, "--eval_steps", 4]
+    one = run_script(*flags, "--per_device_train_batch_size", 4, "--output_dir", tmp_path / "one").ok()
+    flags += [*layout, "--per_device_train_batch_size", 1]
+    Pod(*flags, "--stop_steps", 3).ok()
+    leader, _ = Pod(*flags).ok()
+    assert untimed_records(out) == [pytest.approx(each, 1e-3) for each in untimed_records(tmp_path / "one")]
+    assert all(line in leader.log for line in one.log.splitlines() if line.startswith("Sample: "))
+
+
+def test_lora_trains_and_saves_only_its_adapters(cli, flags, base, tmp_path, out):
+    flags += [*base, "--lora_rank", 2, "--lora_target_modules", "c_attn,c_fc"]
+    result = flax_clm.train(*parse_training_flags(list(map(str, flags))))
+    frozen, ids = flax_clm.load_pretrained(tmp_path / "base"), np.array([[5, 6, 7]])
+    jax.tree.map(np.testing.assert_array_equal, result.state.frozen, frozen.params)
+    assert sum(leaf.size for leaf in jax.tree.leaves(result.state.opt_state)) == 2 * 2 * (16 + 48 + 16 + 64) + 2
+    assert not list((out / "checkpoint-6").glob("*model.msgpack"))
+    assert np.abs(result.model(ids) - frozen(ids)).max() > 1e-3
+
+    cli(out / "checkpoint-6", tmp_path / "exported", command="export").ok()
+    for name in ("model.safetensors", "adapter/adapter_model.safetensors", "adapter/adapter_config.json"):
+        assert (tmp_path / "exported" / name).read_bytes() == (out / name).read_bytes()
+    for folder in (out, out / "checkpoint-6"):
+        np.testing.assert_allclose(flax_clm.load_pretrained(folder)(ids), result.model(ids), atol=1e-5)
+
+    branch = ("--resume_from_checkpoint", out / "checkpoint-2", "--output_dir", tmp_path / "branch")
+    cli(*flags, *branch, "--lora_rank", 3).refused("LoRA of rank 2")
+    cli(*flags, "--lora_target_modules", "q_proj").refused("no q_proj", "attn.c_attn")
+    cli(*flags, "--output_dir", tmp_path / "base", "--overwrite_output_dir").refused("apart from it")
+    shutil.copy(out / "model.safetensors", tmp_path / "base")
+    cli(out / "checkpoint-6", tmp_path / "stale", command="export").refused("have changed")
+    cli(*flags, *branch).refused("not this run's")
+
+
+@pytest.fixture
+def losses_by_step(monkeypatch):
+    """Stands in for validation data on which the loss is lowest at step 4."""
+    measure = Validation.__call__
+
+    def scripted(self, state, *args):
+        weights = float(abs(state.params["final_norm"]["bias"]).sum())
+        order = seen.setdefault(weights, len(seen))
+        return measure(self, state, *args) | {"eval_loss": [5.0, 3.0, 4.0, 3.5, 3.0, 9.0][order]}
+
+    seen = {}
+    monkeypatch.setattr(Validation, "__call__", scripted)
+
+
+def test_the_best_model_is_kept_and_training_stops_early(cli, flags, tmp_path, out, losses_by_step):
+    flags += ["--do_eval", "--eval_steps", 2, "--save_steps", 3, "--save_total_limit", 1, "--max_steps", 50]
+    flags += ["--load_best_model_at_end", "--early_stopping_patience", 3]
+    cli(*flags, "--output_dir", tmp_path / "unbroken").ok()
+    cli(*flags, "--stop_steps", 7).ok()
+    for _ in range(2):
+        assert "weights of step 4" in cli(*flags).ok().log
+        assert_same_run(out, tmp_path / "unbroken")
+    assert records(out)[-1]["step"] == 10
+    assert {4, 10} <= set(checkpoint_steps(out)) <= {4, 9, 10}
+    assert (out / "flax_model.msgpack").read_bytes() == (out / "checkpoint-4" / "flax_model.msgpack").read_bytes()
+    assert json.loads((out / "eval_results.json").read_text())["eval_loss"] == 3
+
+
+def test_evaluations_and_saves_at_the_start_and_by_epoch(cli, flags, out):
+    flags += ["--do_eval", "--eval_on_start", "--max_train_samples", 11, "--max_steps", 8, "--save_strategy", "epoch"]
+    cli(*flags, "--stop_steps", 3).ok()
+    cli(*flags).ok()
+    assert [each["step"] for each in records(out, "eval_loss")] == [0, 3, 6, 8]
+    assert checkpoint_steps(out) == [3, 6, 8]
+
+
+def test_no_checkpoints_or_none_left(cli, flags, tmp_path, out, monkeypatch):
+    cli(*flags, "--save_strategy", "no", "--save_minutes", 1e-9, "--output_dir", tmp_path / "none").ok()
+    assert not checkpoint_steps(tmp_path / "none")
+    with monkeypatch.context() as patch:
+        patch.setattr("flax_clm.outputs.save_pretrained", lambda *_: open("/", "w"))  # noqa: SIM115
+        cli(*flags, "--clean_checkpoints_at_end").refused()
+    assert checkpoint_steps(out) == [2, 4, 6]
+    cli(*flags, "--clean_checkpoints_at_end").ok()
+    assert not checkpoint_steps(out)
+    assert (out / "model.safetensors").read_bytes() == (tmp_path / "none" / "model.safetensors").read_bytes()
+
+
+def test_tokens_set_the_accumulation(cli, flags, out):
+    cli(*flags, "--total_train_batch_tokens", 200).refused("doesn't divide", "192 or 256")
+    cli(*flags, "--total_train_batch_tokens", 192, "--max_steps", 1).ok()
+    assert records(out)[0]["train_tokens"] == 192
+
+
+def test_another_recipe_is_refused_unless_the_checkpoint_is_named(cli, flags, out):
+    cli(*flags, "--stop_steps", 2).ok()
+    for changed in (["--optim", "muon"], ["--lr_scheduler_type", "cosine"], ["--reduce_loss", "sum"]):
+        cli(*flags, *changed).refused(changed[0])
+    assert "starts from zero" in cli(*flags, "--adafactor", "--resume_from_checkpoint", out / "checkpoint-2").ok().log
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("--batch_size_rampup_steps 3", "needs accumulation"),
+        ("--warmup_ratio 0.1 --warmup_steps 1", "only one"),
+        ("--final_lr_ratio 1.5", "at most 1"),
+        ("--lr_decay_steps 2", "warmup_stable_decay"),
+        ("--lr_decay_steps 7 --lr_scheduler_type warmup_stable_decay", "more than the 6 steps"),
+        ("--lora_rank 2", "needs --model_name_or_path"),
+        ("--early_stopping_patience 2", "needs --do_eval"),
+        ("--report_to mlflow", "not 'mlflow'"),
+        ("--eval_tasks mmlu", "not 'mmlu'"),
+        ("--profile_steps 3", "a first and a last"),
+        ("--sample_prompts " + "-".join(itertools.repeat("a", 40)), "no room"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(cli, flags, out, extra, message):
+    cli(*flags, *extra.split()).refused(message)
+    assert not out.exists()
