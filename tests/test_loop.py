@@ -1,6 +1,5 @@
 import json
 import logging
-import struct
 import subprocess
 import sys
 import threading
@@ -9,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 import transformers
-from tensorboardX.proto.event_pb2 import Event
 
 import flax_clm
 from flax_clm.flags import parse_training_flags

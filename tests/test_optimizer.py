@@ -8,6 +8,7 @@ from flax_clm import TrainingArguments, create_learning_rate_fn, create_optimize
 RATE, DECAY = 0.05, 0.3
 SHAPES = {"tokens": {"embedding": (130, 140)}, "layer_0": {"kernel": (150, 130), "bias": (130,)}}
 SHAPES |= {"layer_1": {"kernel": (150, 130), "scale": (9,)}, "head": {"kernel": (9, 7)}}
+LEAVES = [(module, name) for module in SHAPES for name in SHAPES[module]]
 
 
 @pytest.mark.parametrize("warmup", [0, 7])
@@ -45,7 +46,10 @@ def test_a_schedule_decays_to_its_final_ratio_and_still_warms_up_from_0(kind):
 
 def drawn(seed):
     rng = np.random.default_rng(seed)
-    return {module: {name: rng.standard_normal(shape, np.float32) for name, shape in leaves.items()} for module, leaves in SHAPES.items()}
+    return {
+        module: {name: rng.standard_normal(shape, np.float32) for name, shape in leaves.items()}
+        for module, leaves in SHAPES.items()
+    }
 
 
 def ours_after_three_steps(optim):
@@ -58,21 +62,25 @@ def ours_after_three_steps(optim):
     return params
 
 
-@pytest.mark.parametrize(("optim", "tolerance"), [("adamw", 1e-5), ("muon", 1e-3)])
-def test_adamw_and_muon_are_those_of_pytorch(optim, tolerance):
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+def test_adamw_and_muon_are_those_of_pytorch(optim):
     """PyTorch's Muon multiplies in bfloat16. An update is 0.01 on average."""
     torch = pytest.importorskip("torch")
     ours = ours_after_three_steps(optim)
-    for module, name in [(module, name) for module in SHAPES for name in SHAPES[module]]:
+    for module, name in LEAVES:
         weight = torch.tensor(drawn(0)[module][name])
         options = {"lr": RATE, "weight_decay": DECAY * (name in ("kernel", "embedding"))}
         is_muon = optim == "muon" and name == "kernel" and module != "head"
-        theirs = torch.optim.Muon([weight], adjust_lr_fn="match_rms_adamw", **options) if is_muon else torch.optim.AdamW([weight], **options)
+        theirs = (
+            torch.optim.Muon([weight], adjust_lr_fn="match_rms_adamw", **options)
+            if is_muon
+            else torch.optim.AdamW([weight], **options)
+        )
         for seed in (1, 2, 3):
             weight.grad = torch.tensor(drawn(seed)[module][name])
             theirs.step()
         error = np.abs(ours[module][name] - weight.numpy())
-        assert error.mean() < tolerance if is_muon else error.max() < 1e-5, (module, name)
+        assert error.mean() < 1e-3 if is_muon else error.max() < 1e-5, (module, name)
 
 
 def test_adafactor_follows_its_paper_and_decays_by_the_rate():
@@ -80,7 +88,7 @@ def test_adafactor_follows_its_paper_and_decays_by_the_rate():
         return np.sqrt(np.mean(x**2))
 
     ours = ours_after_three_steps("adafactor")
-    for module, name in [(module, name) for module in SHAPES for name in SHAPES[module]]:
+    for module, name in LEAVES:
         weight, second = drawn(0)[module][name].astype(np.float64), 0
         for step in (1, 2, 3):
             grad, kept = drawn(step)[module][name], 1 - step**-0.8

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from flax_clm.parallel import device_grid
-from tests.helpers import NO_DROPOUT, ROOT, untimed_records, run_script
+from tests.helpers import NO_DROPOUT, ROOT, run_script, untimed_records
 
 
 def test_a_run_moves_between_sizes_and_layouts(flags, tmp_path, out):

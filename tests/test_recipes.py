@@ -143,7 +143,7 @@ def test_no_checkpoints_or_none_left(cli, flags, tmp_path, out, monkeypatch):
 def test_tokens_set_the_accumulation(cli, flags, out):
     cli(*flags, "--total_train_batch_tokens", 200).refused("doesn't divide", "192 or 256")
     cli(*flags, "--total_train_batch_tokens", 192, "--max_steps", 1).ok()
-    assert records(out)[0]["train_tokens"] == 192
+    assert records(out)[0]["train_tokens_with_padding"] == 192
 
 
 def test_another_recipe_is_refused_unless_the_checkpoint_is_named(cli, flags, out):

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from flax_clm import checkpoint, loop
+from flax_clm import checkpoint
 from flax_clm.output_dir import OutputDir
 from tests.helpers import (
     TINY_GPT2,

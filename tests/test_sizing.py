@@ -1,11 +1,7 @@
 import jax
-import pytest
 
 from flax_clm import dry_run, sizing
 from flax_clm.flags import parse_training_flags
-from flax_clm.models.families import decoder_config
-from flax_clm.pretrained.config import build_config
-from flax_clm.reporting.flops import flops_per_token
 from tests.helpers import run_script
 
 

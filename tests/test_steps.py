@@ -59,7 +59,7 @@ def test_a_summed_loss_is_averaged_nowhere():
     summing = jax.vmap(functools.partial(train_step, reduce_loss="sum"), (None, 0), None, axis_name="batch")
     state, metrics = jax.jit(summing)(state_of(model), {"input_ids": ids[:, :, None]})
     loss, grads = jax.jit(jax.value_and_grad(total))(model.params)
-    assert metrics["loss"] * metrics["targets"] == pytest.approx(loss, 1e-6)
+    assert float(metrics["loss"] * metrics["targets"]) == pytest.approx(float(loss), 1e-6)
     assert_close(optax.tree.sub(model.params, state.params), grads, 1e-4)
 
 

@@ -52,7 +52,10 @@ def test_logits_and_token_ids_agree(tmp_path):
 
     generic = transformers.PreTrainedTokenizerFast(tokenizer_file=str(TOKENIZER / "tokenizer.json"))
     generic.add_special_tokens({"additional_special_tokens": ["<extra>"]})
-    tokenizers = [train_tokenizer([open_sources(DataTrainingArguments(train_dataset=[TEXT]), ModelArguments())[0].train], 280), generic]
+    tokenizers = [
+        train_tokenizer([open_sources(DataTrainingArguments(train_dataset=[TEXT]), ModelArguments())[0].train], 280),
+        generic,
+    ]
     backend = json.loads(generic.backend_tokenizer.to_str())["model"]
     vocabulary = {"vocab": backend["vocab"], "merges": list(map(tuple, backend["merges"]))}
     # Version 4 rebuilds what this class adds to a text from its settings.

@@ -34,7 +34,7 @@ def write_adapter(folder: Path, adapter: Adapter) -> None:
     lora = adapter.lora
     tensors = {
         _stored_name(module, factor): LazyArray(array.shape, array.dtype, array.__array__).transposed()
-        for module, factors in adapter.params.items()
+        for module, factors in sorted(adapter.params.items())
         for factor, array in factors.items()
     }
     write_tensors(folder / ADAPTER, tensors)

@@ -68,7 +68,9 @@ def test_hellaswag_against_lm_eval(cli, model_folder, tmp_path, out):
     task |= {"output_type": "multiple_choice", "validation_split": "validation", "process_docs": process_docs}
     task |= {"doc_to_text": "{{query}}", "doc_to_target": "{{label}}", "doc_to_choice": "choices"}
     manager = lm_eval.tasks.TaskManager(include_defaults=False)
-    theirs = lm_eval.simple_evaluate("hf", {"pretrained": str(model_folder)}, [task], device="cpu", task_manager=manager)
+    theirs = lm_eval.simple_evaluate(
+        "hf", {"pretrained": str(model_folder)}, [task], device="cpu", task_manager=manager
+    )
     wanted = {f"eval_hellaswag_{name}": theirs["results"]["own"][f"{name},none"] for name in ("acc", "acc_norm")}
     assert len(set(wanted.values())) == 2
     assert scores(cli, model_folder, out, f"hellaswag={path}") == pytest.approx(wanted)

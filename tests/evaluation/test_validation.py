@@ -20,7 +20,9 @@ def test_bits_per_byte(cli, flags, tmp_path, out):
 
 def test_sentencepiece_tokens_have_the_bytes_of_their_text():
     tokens = ["</s>", "▁", "é", *"thecafa", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(dict.fromkeys(tokens))}, [], byte_fallback=True))
+    backend = Tokenizer(
+        models.BPE({token: id for id, token in enumerate(dict.fromkeys(tokens))}, [], byte_fallback=True)
+    )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(prepend_scheme="never"), decoders.Metaspace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     assert token_bytes(tokenizer)[tokenizer(TEXT + "</s>")["input_ids"]].sum() == len(TEXT.encode())

@@ -19,7 +19,9 @@ def tensorboard_values(folder):
     while data:
         (size,) = struct.unpack("<Q", data[:8])
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        values |= {(event.step, each.tag): (each.tensor.string_val or [each.simple_value])[0] for each in event.summary.value}
+        values |= {
+            (event.step, each.tag): (each.tensor.string_val or [each.simple_value])[0] for each in event.summary.value
+        }
     return values
 
 
@@ -54,7 +56,9 @@ def test_time_is_counted_where_it_is_spent(cli, flags, out, monkeypatch):
     clock, jumps, run_batches, load = time.perf_counter, [], validation.run_batches, DataLoader.__next__
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(jumps))
     monkeypatch.setattr(validation, "run_batches", lambda *args: jumps.append(1e6) or run_batches(*args))
-    monkeypatch.setattr(DataLoader, "__next__", lambda self: jumps.append(1e3 * (self.rows_consumed == 16)) or load(self))
+    monkeypatch.setattr(
+        DataLoader, "__next__", lambda self: jumps.append(1e3 * (self.rows_consumed == 16)) or load(self)
+    )
     flags += ["--do_eval", "--eval_steps", 2, "--logging_steps", 2]
     cli(*flags, "--stop_steps", 3).ok()
     cli(*flags).ok()
