@@ -242,7 +242,7 @@ def open_trained(checkpoint: Checkpoint, template: TrainState) -> Any:
     if saved != wanted:
         raise CheckpointError(
             f"{checkpoint.path} was saved with {adapter.lora if adapter else 'no LoRA'}, unlike this run. "
-            "Pass the same LoRA flags, or start a new run from its weights with --model_name_or_path."
+            "Pass the same model and LoRA flags, or start a new run from its weights with --model_name_or_path."
         )
     if adapter and adapter.lora.base.checksum != template.lora.base.checksum:
         raise CheckpointError(f"{checkpoint.path} adapts {adapter.lora.base.name}, whose weights were not this run's.")

@@ -9,6 +9,7 @@ from flax_clm.errors import ArgumentError, CheckpointError
 from flax_clm.formats.paths import as_path
 from flax_clm.formats.weights import MAX_SHARD_BYTES, is_weights_file
 from flax_clm.pretrained import old_flax
+from flax_clm.pretrained.adapter import ADAPTER_FILES, ADAPTER_FOLDER, read_adapter
 from flax_clm.pretrained.config import CONFIG
 from flax_clm.pretrained.location import STATE, Location
 from flax_clm.pretrained.model import PretrainedModel, open_pretrained, refuse_checkpoint, save_pretrained
@@ -33,7 +34,9 @@ def open_source(
     tokenizer = tokenizer or tokenizer_for(model.config, source, tokenizer_name, trust_remote_code)
     if tokenizer is None:
         logger.warning("%s has no tokenizer, so the result has none. Name one with --tokenizer_name.", source)
-    return dataclasses.replace(model, tokenizer=tokenizer), checkpoint
+    has_adapter = checkpoint or old_flax.is_ours(source)
+    adapter = read_adapter(source, model.decoder.config, "" if checkpoint else ADAPTER_FOLDER) if has_adapter else None
+    return dataclasses.replace(model, tokenizer=tokenizer, adapter=adapter), checkpoint
 
 
 def export_model(
@@ -67,6 +70,8 @@ def export_model(
     for path in list(folder.glob("*")) if replaces_a_model else []:
         if (is_weights_file(path.name) or is_tokenizer_file(path.name)) and path.name not in written:
             path.unlink()
+    for name in set(ADAPTER_FILES) - set(written) if replaces_a_model else []:
+        (folder / name).unlink(missing_ok=True)
     if not users_card(folder):
         copy_card(location.path, folder)
     logger.info("Exported %s to %s", model, folder)

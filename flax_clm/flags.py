@@ -163,7 +163,7 @@ AllArguments = tuple[ModelArguments, DataTrainingArguments, TrainingArguments]
 
 def parse_training_flags(argv: list[str]) -> AllArguments:
     values = _file_and_flags(argv, training_parser())
-    if not (values.get("do_train") or values.get("do_eval") or values.get("eval_tasks")):
+    if not any(map(values.get, ("do_train", "do_eval", "eval_tasks", "sample_prompts"))):
         raise ArgumentError("There is nothing to do. Pass --do_train, --do_eval or both; --help lists all flags.")
     if "output_dir" not in values:
         raise ArgumentError("--output_dir is required.")

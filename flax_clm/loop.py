@@ -64,7 +64,7 @@ def run_training(
         session = Session(stack, model_args, data_args, args, callbacks, stopwatch)
         _begin(session)
         _take_steps(session)
-        is_over = session.has_stalled or not session.plan.stops_early
+        is_over = session.has_stalled or session.plan.finished_step or not session.plan.stops_early
         if args.evaluates and is_over and session.evaluated_step != session.step and not session.interrupts.agreed():
             session.evaluate()
         session.settle()
@@ -103,7 +103,7 @@ def _take_steps(session: Session) -> None:
             session.open_outputs()  # a former run's files go only once this one has shown that it can take a step
 
         # Saving comes first, so that a kill during the evaluation costs no steps.
-        if is_saved := plan.must_save_at(session.step):
+        if is_saved := plan.saves_at(session.step):
             session.save()
         if plan.evaluates_at(session.step):
             session.evaluate()

@@ -22,6 +22,10 @@ def decay_mask_fn(params: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: path[-1].key in (*_MATRICES, "embedding"), params)
 
 
+def _are_not_adapters(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: not path[-1].key.startswith("lora_"), params)
+
+
 def _muon_labels(params: Any) -> Any:
     def label(path: Any, _: Any) -> str:
         return "muon" if path[-1].key in _MATRICES and path[0].key != "head" else "adam"
@@ -51,7 +55,9 @@ def _orthogonalised(updates: Any, dtype: DTypeLike) -> Any:
 def _direction(args: TrainingArguments, dtype: DTypeLike) -> optax.GradientTransformation:
     if args.optimizer_name == "adafactor":
         # Without its rate and decay: it doesn't scale the decay by the rate.
-        return optax.chain(optax.adafactor(), optax.scale(-1))
+        # Nor are adapters' steps relative to their size, which starts at zero.
+        relative = optax.masked(optax.scale_by_param_block_rms(), _are_not_adapters)
+        return optax.chain(optax.adafactor(multiply_by_parameter_scale=False), relative, optax.scale(-1))
     adam = optax.scale_by_adam(args.adam_beta1, args.adam_beta2, args.adam_epsilon)
     if args.optimizer_name == "adamw":
         return adam

@@ -73,6 +73,11 @@ class OutputDir:
         return self._manifest.get("model_step")
 
     @property
+    def last_step(self) -> int | None:
+        """At which the finished run ended."""
+        return self._manifest.get("last_step")
+
+    @property
     def own_checkpoints(self) -> list[Checkpoint]:
         """Those of the run that the folder belongs to, oldest first."""
         return [
@@ -225,10 +230,12 @@ class OutputDir:
         checkpoint.remove()
         self.checkpoints.remove(checkpoint)
 
-    def finish(self, model_files: Iterable[str], step: int) -> None:
+    def finish(self, model_files: Iterable[str], step: int, last_step: int) -> None:
         """Note the finished model's files, beside those noted before."""
         checksums = {name: _signature(self.path / name) for name in model_files if (self.path / name).is_file()}
-        self._write_manifest(finished=True, model_step=step, model_files=self._manifest["model_files"] | checksums)
+        self._write_manifest(
+            finished=True, model_step=step, last_step=last_step, model_files=self._manifest["model_files"] | checksums
+        )
 
     def _write_manifest(self, **changes: Any) -> None:
         self._manifest |= changes

@@ -10,7 +10,7 @@ import yaml
 
 from flax_clm import hosts, parallel
 from flax_clm.arguments import ModelArguments, TrainingArguments
-from flax_clm.checkpoint import Checkpoint, check_finite, open_trained
+from flax_clm.checkpoint import check_finite, open_trained
 from flax_clm.data.loader import Position
 from flax_clm.errors import CheckpointError, FlaxClmError, one_line
 from flax_clm.formats.files import write_json, write_text
@@ -60,8 +60,6 @@ class Outputs:
         """Before the first step, and without writing to the folder."""
         run = self._run
         self._folder = run.output.path
-        has_weights = any(is_weights_file(path.name, (SAFETENSORS,)) for path in self._folder.glob("*"))
-        self._was_finished = run.output.finished and has_weights and run.plan.is_at_home
         if self._repository:
             self._repository.only_for_run = None if run.args.hub_model_id else run.start.run_id
             self._pusher = BackgroundPusher(self._repository, self._folder)
@@ -69,7 +67,8 @@ class Outputs:
     @hosts.leader_only
     def open(self) -> None:
         run = self._run
-        run.output.claim(run.start.run_id, run.inputs.reads)
+        if run.plan.finished_step is None:
+            run.output.claim(run.start.run_id, run.inputs.reads)
         given = {name: value for name, value in run.arguments.items() if value is not None and name not in _OF_ONE_HOST}
         write_text(self._folder / ARGUMENTS, yaml.safe_dump(given, sort_keys=False, allow_unicode=True))
         self._records = Records(
@@ -113,52 +112,50 @@ class Outputs:
         except Exception as error:
             self._report_error = self._report_error or error
 
-    def _evaluations(self) -> list[Record]:
-        """Those after some training, on the validation data as it is now."""
-        records = [each for each in self._open_records.history if "eval_loss" in each and each["step"]]
-        return [each for each in records if each["eval_tokens"] == records[-1]["eval_tokens"]]
+    def _evaluations(self, after: int) -> list[Record]:
+        return [each for each in self._open_records.history if "eval_loss" in each and each["step"] > after]
 
     def has_stalled(self, patience: int) -> bool:
-        losses = hosts.from_leader(lambda: [each["eval_loss"] for each in self._evaluations()])
+        losses = hosts.from_leader(
+            lambda: [each["eval_loss"] for each in self._evaluations(self._run.plan.patient_after)]
+        )
         return bool(losses) and len(losses) - 1 - losses.index(min(losses)) >= patience
 
-    def _best(self) -> Checkpoint | None:
-        saved = {checkpoint.step: checkpoint for checkpoint in self._run.output.own_checkpoints}
-        records = [each for each in self._evaluations() if each["step"] in saved]
+    def _best_step(self) -> int | None:
+        saved = {checkpoint.step for checkpoint in self._run.output.own_checkpoints}
+        records = [each for each in self._evaluations(self._run.plan.compares_after) if each["step"] in saved]
         if not (records and self._run.args.load_best_model_at_end):
             return None
-        return saved[min(records, key=lambda each: each["eval_loss"])["step"]]
+        return min(records, key=lambda each: each["eval_loss"])["step"]
 
-    def open_best(self, state: TrainState) -> tuple[int, Any] | None:
-        """The best step and, on the leader, its trained parameters, not yet read. None if it is this state's."""
+    def best_step(self) -> int | None:
         self.wait_for_save()
-        best = hosts.on_leader(self._best)
-        step = hosts.from_leader(lambda: best.step if best else None)
-        if step is None or step == int(state.step):
-            return None
-        logger.info("Finishing with the weights of step %d, which had the lowest eval_loss", step)
+        return hosts.from_leader(self._best_step)
 
-        def open_params() -> Any:
-            assert best is not None
-            best.verify(optimizer=False)
-            return open_trained(best, state)
+    def has_checkpoint(self, step: int) -> bool:
+        return hosts.from_leader(lambda: any(each.step == step for each in self._run.output.own_checkpoints))
 
-        return step, hosts.on_leader(open_params)
+    @hosts.leader_only
+    def open_trained(self, step: int, state: TrainState) -> Any:
+        """The trained parameters of that step's checkpoint, not yet read."""
+        checkpoint = next(each for each in self._run.output.own_checkpoints if each.step == step)
+        checkpoint.verify(optimizer=False)
+        return open_trained(checkpoint, state)
 
     def save(self, state: TrainState, position: Position, counters: dict[str, Any], is_extra: bool) -> None:
         """Returns once the state is copied off the devices. `is_extra` is for a save outside the plan."""
         self._wait_for_writer()  # so that the host holds at most one copy
         copy = parallel.to_host(state.replace(frozen=None))
 
-        def write(best: Checkpoint | None) -> None:
-            checkpoint = self._run.save(copy, position, counters, is_extra, best.step if best else None)
+        def write(best_step: int | None) -> None:
+            checkpoint = self._run.save(copy, position, counters, is_extra, best_step)
             names = [*checkpoint.record["files"], STATE]
             self._open_records.trackers.tell("add_files", "checkpoint", checkpoint.step, checkpoint.path, names)
             self._push_checkpoint(copy.params, checkpoint.step, checkpoint.path)
 
         def start() -> None:
             self._open_records.flush()
-            self._saving = self._writer.submit(write, self._best())
+            self._saving = self._writer.submit(write, self._best_step())
 
         hosts.on_leader(start)
 
@@ -206,24 +203,24 @@ class Outputs:
         """With the trained parameters of `step`."""
         run, records = self._run, self._open_records
         check_finite(params, step)
-        model, has_trained = run.model_with(params), last_step > run.plan.start_step
+        model, was_over = run.model_with(params), run.plan.finished_step is not None
         if evaluation := records.evaluation_at(step):
             write_json(self._folder / EVAL_RESULTS, {name: evaluation[name] for name in evaluation if name != "step"})
-        elif has_trained:
+        elif not was_over:
             (self._folder / EVAL_RESULTS).unlink(missing_ok=True)  # they were an earlier model's
         records.flush()
         # Exporting a finished run again would undo the user's edits to its files.
-        is_exported = self._was_finished and not has_trained and run.output.model_step in (None, step)
+        is_exported = was_over and any(is_weights_file(path.name, (SAFETENSORS,)) for path in self._folder.glob("*"))
         files = [] if is_exported else save_pretrained(model, self._folder)
         history = [record for record in records.history if record["step"] <= step]
         files += write_card(self._folder, self._folder.resolve().name, model, run.notes, history)
         if not (is_exported and (self._folder / TRAIN_RESULTS).exists()):
             write_json(self._folder / TRAIN_RESULTS, train_results())
-        run.output.finish(files, step)
+        run.output.finish(files, step, last_step)
         logger.info("The finished model is in %s", self._folder)
         if run.args.clean_checkpoints_at_end:
             run.output.remove_checkpoints()
-        elif run.args.load_best_model_at_end:
+        elif run.args.load_best_model_at_end and not was_over:
             run.output.rotate(run.args.save_total_limit, last_step, step)
         if not is_exported:
             records.trackers.tell("add_files", "model", step, self._folder, files)

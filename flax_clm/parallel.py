@@ -218,7 +218,7 @@ def with_whole_weight(use: Callable[[jax.Array, jax.Array], jax.Array], x: jax.A
     return gather_and_use(x, weight)
 
 
-def on_own_rows(function: Callable[..., jax.Array], *by_row: jax.Array, whole: tuple = ()) -> jax.Array:
+def on_own_rows(function: Callable[..., jax.Array], *by_row: jax.Array | None, whole: tuple = ()) -> jax.Array:
     """`function(*by_row, *whole)`, each device on its rows: for what XLA can't partition, such as a Pallas kernel."""
     if not _shards():
         return function(*by_row, *whole)

@@ -62,6 +62,9 @@ class Plan:
     position: Position  # at the start
     counters: dict[str, Any] | None  # likewise
     is_at_home: bool  # the output folder belongs to this run already
+    finished_step: int | None  # if the run is over already: the step whose weights its finished model has
+    compares_after: int  # only later evaluations, which have this validation data, can be the best
+    patient_after: int  # and only later ones, which have these settings too, use up the patience
     blocked_steps: frozenset[int]  # whose checkpoint folders hold something that isn't this run's to replace
 
     @property
@@ -70,6 +73,8 @@ class Plan:
 
     @property
     def last_step(self) -> int:
+        if self.finished_step is not None:
+            return self.start_step
         return min(self.args.stop_steps or self.total_steps, self.total_steps)
 
     @property
@@ -94,6 +99,8 @@ class Plan:
 
     def saves_at(self, step: int) -> bool:
         strategy = self.args.save_strategy
+        if self.args.load_best_model_at_end and self.evaluates_at(step):
+            return True  # any evaluation may turn out to be the best
         if strategy == "no":
             return step == self.args.stop_steps
         return step == self.last_step or (
@@ -105,7 +112,3 @@ class Plan:
         if not (self.args.evaluates and 0 < step < self.total_steps):
             return False
         return step % self.args.eval_steps == 0 if self.args.eval_steps else self._ends_epoch(step)
-
-    def must_save_at(self, step: int) -> bool:
-        """Any evaluation may turn out to be the best."""
-        return self.saves_at(step) or (self.args.load_best_model_at_end and self.evaluates_at(step))

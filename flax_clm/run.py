@@ -86,23 +86,45 @@ class Run:
 
         rows_consumed = self._starting_position()
         last_step = self.order.last_step(rows_consumed, self.start.step, args.num_train_epochs)
+        is_at_home = self.start.run_id == output.run_id
+        earlier = self.start.checkpoint.run if self.start.checkpoint and is_at_home else {}
+        total_steps = args.max_steps if args.max_steps > 0 else last_step
+        self._validation = self.inputs.validation and [self.inputs.validation.checksum, self.inputs.validation.size]
+        compares_after, patient_after = self._comparable_steps(earlier)
         self.plan = Plan(
             args=dataclasses.replace(args, hub_token=None),
             order=self.order,
             start_step=self.start.step,
-            total_steps=args.max_steps if args.max_steps > 0 else last_step,
+            total_steps=total_steps,
             position=Position(
                 rows_consumed, self.start.checkpoint.run.get("sources") if self.start.checkpoint else None
             ),
             counters=self.start.counters,
-            is_at_home=self.start.run_id == output.run_id,
+            is_at_home=is_at_home,
+            finished_step=self._finished_step(earlier, total_steps),
+            compares_after=compares_after,
+            patient_after=patient_after,
             blocked_steps=frozenset(map(step_of, output.in_the_way(self.start.run_id, self.inputs.reads))),
         )
-        earlier = self.start.checkpoint.run if self.start.checkpoint and self.plan.is_at_home else {}
         self._first_start = earlier.get("first_start") or time.strftime(DATE)
         self._provenance = self._describe_origins(model_args, data_args)
         self._check_steps()
         self._log_plan()
+
+    def _finished_step(self, earlier: dict[str, Any], total_steps: int) -> int | None:
+        """A run that has stopped early goes on only with other settings, or with another patience."""
+        step, output = self.start.step, self.output
+        if not (earlier and output.finished) or self.start.changed or output.last_step not in (None, step):
+            return None
+        is_as_patient = earlier["arguments"].get("early_stopping_patience") == self.args.early_stopping_patience
+        has_ended = step == total_steps or (output.last_step is not None and is_as_patient)
+        return (output.model_step or step) if has_ended else None
+
+    def _comparable_steps(self, earlier: dict[str, Any]) -> tuple[int, int]:
+        saved, step = earlier.get("evaluations", {}), self.start.step
+        if saved.get("data") != self._validation:
+            return step, step
+        return saved.get("compares_after", 0), step if self.start.changed else saved.get("patient_after", 0)
 
     def _current_settings(self, model_args: ModelArguments, data_args: DataTrainingArguments) -> dict[str, Any]:
         args, model = self.args, self.inputs.model
@@ -186,7 +208,7 @@ class Run:
         if (self.args.lr_decay_steps or 0) > max(room, 0):
             raise ArgumentError(f"--lr_decay_steps is more than the {max(room, 0)} steps after the warm-up. Lower it.")
         for step in sorted(self.plan.blocked_steps):
-            if self.start.step < step <= self.plan.last_step and self.plan.must_save_at(step):
+            if self.start.step < step <= self.plan.last_step and self.plan.saves_at(step):
                 folder = self.output.checkpoint_path(step)
                 why = "reads" if any(holds(folder, path) for path in self.inputs.reads) else "didn't write"
                 raise CheckpointError(
@@ -200,12 +222,17 @@ class Run:
         for line, part, share in zip(self.corpus.describe(), self.corpus.parts, self.corpus.row_shares, strict=True):
             is_counted = part.name and isinstance(part.blocks, Sized)
             logger.info("Data: %s%s", line, f"; {rows * share / len(part.blocks):.3g} passes" if is_counted else "")  # type: ignore[arg-type]
-        epoch = "" if self.order.blocks == ENDLESS else f", {self.order.steps_per_epoch:,} an epoch"
+        epoch = (
+            ""
+            if self.order.blocks == ENDLESS or args.batch_size_rampup_steps
+            else f", {self.order.steps_per_epoch:,} an epoch"
+        )
         logger.info("Updates: %s of %d blocks%s", f"{self.plan.total_steps:,}", self.order.batch_size, epoch)
         if args.batch_size_rampup_steps > self.plan.total_steps:
             logger.warning("The batch's ramp-up outlasts the run, so it won't reach its full size.")
-        if isinstance(args.profile_steps, list) and args.profile_steps[0] > self.plan.total_steps:
-            logger.warning("--profile_steps starts after the run's last step, so there will be no profile.")
+        steps = args.profile_steps
+        if isinstance(steps, list) and not max(steps[0], self.start.step + 1) <= min(steps[1], self.plan.last_step):
+            logger.warning("--profile_steps names none of the steps to be taken now, so there will be no profile.")
         if self.plan.warmup_steps >= self.plan.total_steps:
             logger.warning(
                 "The warm-up of %d steps outlasts the run's %d, so the learning rate will reach only %.3g, not %g. "
@@ -251,6 +278,11 @@ class Run:
             "total_steps": self.plan.total_steps,
             "settings": self._settings,
             "tokenizer_recipe": self.inputs.tokenizer_recipe,
+            "evaluations": {
+                "data": self._validation,
+                "compares_after": self.plan.compares_after,
+                "patient_after": self.plan.patient_after,
+            },
             "first_start": self._first_start,
             "run_name": self.info.name,
             "provenance": self._provenance,

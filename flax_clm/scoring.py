@@ -12,7 +12,7 @@ from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingAr
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import ArgumentError, CheckpointError, explain_out_of_memory
 from flax_clm.evaluation.evaluator import Evaluation
-from flax_clm.formats.files import write_json
+from flax_clm.formats.files import read_json, write_json
 from flax_clm.formats.paths import as_path, holds
 from flax_clm.inputs import Inputs, load_inputs
 from flax_clm.interrupts import stopping
@@ -36,7 +36,8 @@ def evaluate(
         raise ArgumentError("--dry_run needs --do_train.")
     if args.push_to_hub:
         raise ArgumentError("--push_to_hub needs --do_train. To push a model as it is, use flax-clm push.")
-    args = dataclasses.replace(args, do_train=False, do_eval=True)
+    has_data = bool(data_args.validation_file) or data_args.eval_dataset is not None
+    args = dataclasses.replace(args, do_train=False, do_eval=args.do_eval or has_data or not args.evaluates)
     layout = Parallelism(args.fsdp)
     with joined(model_args, data_args, args) as interrupts, ExitStack() as stack:
         output = hosts.on_leader(lambda: stack.enter_context(closing(OutputDir(args.output_dir, lock=True))))
@@ -87,7 +88,15 @@ def _report(
         with closing(Records(output.path, args.trackers, info, resumed_at=None)) as records:
             records.add(record)
             records.trackers.tell("add_samples", step, evaluation.samples)
-    write_json(output.path / EVAL_RESULTS, evaluation.results)
+    elif "wandb" in args.trackers:
+        logger.warning(
+            "These results go to no tracker, since %s holds other work. Use another --output_dir.", output.path
+        )
+    # A run's model keeps its other scores.
+    path = output.path / EVAL_RESULTS
+    is_same_model = output.finished and path.exists() and not args.overwrite_output_dir
+    earlier = read_json(path) if is_same_model and not args.do_eval else {}
+    write_json(path, earlier | evaluation.results)
 
 
 def _check_output(output: OutputDir, model_args: ModelArguments, args: TrainingArguments) -> None:

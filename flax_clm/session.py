@@ -13,7 +13,7 @@ import jax
 from flax_clm import hosts, parallel
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.data.loader import DataLoader
-from flax_clm.errors import DataError, explain_out_of_memory
+from flax_clm.errors import CheckpointError, DataError, explain_out_of_memory
 from flax_clm.formats.paths import as_path
 from flax_clm.output_dir import OutputDir
 from flax_clm.outputs import Callback, Outputs, repository_for
@@ -124,8 +124,8 @@ class Session:
             with self._apart("saving"):
                 hosts.on_leader(self._profiler.start)
         self.state, metrics = self._take_step(self.state, batch, self._own_request())
-        rate = plan.learning_rate_fn(self.step - 1) if plan.logs_at(self.step) else None
-        self._meter.add(metrics, Step(loader.last_size, self._waited, loader.epoch, rate))
+        rate = float(plan.learning_rate_fn(self.step - 1))
+        self._meter.add(metrics, Step(loader.last_size, self._waited, loader.epoch, rate, plan.logs_at(self.step)))
         if first <= self.step == min(last, plan.last_step):
             with self._apart("saving"):
                 hosts.on_leader(self._profiler.stop)
@@ -153,16 +153,21 @@ class Session:
                 self.outputs.wait_for_save()
 
     def evaluate(self) -> None:
+        """Of a run that was over already, it is the finished model that is evaluated."""
+        step = self.plan.finished_step or self.step
         with self._apart("evaluation"):
-            if evaluation := self._evaluator(self.state, self.interrupts.agreed):
-                self.outputs.report({"step": self.step} | evaluation.results, evaluation.samples)
+            if evaluation := self._evaluator(self.state.replace(params=self._params_of(step)), self.interrupts.agreed):
+                self.outputs.report({"step": step} | evaluation.results, evaluation.samples)
                 self.evaluated_step = self.step
             self._meter.requests = max(self._meter.requests, *hosts.exchange(self._own_request()))
         if self.step > self.plan.start_step or self.plan.is_at_home:
             self._check_patience()
+        if self.has_stalled:
+            logger.info("Ending at step %d: eval_loss has stopped falling", self.step)
+            self._meter.end_period()
 
     def _check_patience(self) -> None:
-        patience = self.plan.args.early_stopping_patience
+        patience = self.plan.finished_step is None and self.plan.args.early_stopping_patience
         self.has_stalled = bool(patience and self.step < self.plan.total_steps and self.outputs.has_stalled(patience))
 
     def settle(self) -> None:
@@ -174,13 +179,22 @@ class Session:
         self.outputs.stop(parallel.to_host(self.state.params) if self.plan.args.push_to_hub else None, self.step)
         return self.model()
 
+    def _params_of(self, step: int) -> Any:
+        if step == self.step:
+            return self.state.params
+        if not self.outputs.has_checkpoint(step):
+            raise CheckpointError(
+                f"The run is finished, with the weights of step {step}, whose checkpoint is gone. "
+                "To evaluate its model, pass its folder as --model_name_or_path, without --do_train."
+            )
+        return self._layout.place(self.outputs.open_trained(step, self.state), self.state.params)
+
     def finish(self) -> PretrainedModel:
-        if self.has_stalled:
-            logger.info("Ending at step %d: eval_loss has stopped falling", self.step)
         self._stopwatch.switch("saving")
-        step, params = self.step, self.state.params
-        if best := self.outputs.open_best(self.state):
-            step, params = best[0], self._layout.place(best[1], self.state.params)
+        step = self.plan.finished_step or self.outputs.best_step() or self.step
+        if step != self.step:
+            logger.info("The finished model has the weights of step %d, the checkpoint with the lowest eval_loss", step)
+        params = self._params_of(step)
         self.outputs.finish(parallel.to_host(params), step, self.step, self._results)
         return self.model(params)
 

@@ -14,6 +14,7 @@ from flax_clm import parallel
 from flax_clm.models.decoder import Decoder, param_shapes
 from flax_clm.models.families import decoder_config
 from flax_clm.ops import attention
+from flax_clm.ops.attention import flash
 from flax_clm.pretrained.config import build_config
 from tests.helpers import random_ids, tiny_model
 
@@ -50,6 +51,10 @@ def main():
         attention, "splash_attention", functools.partial(attention.splash_attention, interpret=True)
     ):
         found["splash"] = step(model.decoder.clone(hardware=TPU))[0]
+
+    dropping = tiny_model("llama", attention_dropout=0.3).decoder
+    with mock.patch.object(flash, "flash_attention", functools.partial(flash.flash_attention, interpret=True)):
+        found["dropout"] = [step(decoder)[0] for decoder in (dropping, dropping.clone(hardware=TPU))]
 
     sharded = dataclasses.replace(model, params=LAYOUT.place(model.params))
     found["generated"] = [flax_clm.generate_ids(each, [[1, 2, 3]], max_new_tokens=8) for each in (sharded, model)]

@@ -83,6 +83,13 @@ def test_adamw_and_muon_are_those_of_pytorch(optim):
         assert error.mean() < 1e-3 if is_muon else error.max() < 1e-5, (module, name)
 
 
+def test_adafactor_moves_adapters_that_start_at_zero():
+    tx = create_optimizer(TrainingArguments(output_dir="unused", adafactor=True), lambda _: RATE)
+    params = {"module": {"lora_b": np.zeros((2, 3), np.float32)}}
+    updates, _ = tx.update(jax.tree.map(np.ones_like, params), tx.init(params), params)
+    np.testing.assert_allclose(updates["module"]["lora_b"], -RATE, rtol=1e-5)
+
+
 def test_adafactor_follows_its_paper_and_decays_by_the_rate():
     def rms(x):
         return np.sqrt(np.mean(x**2))

@@ -80,6 +80,10 @@ def test_lora_trains_and_saves_only_its_adapters(cli, flags, base, tmp_path, out
     cli(out / "checkpoint-6", tmp_path / "exported", command="export").ok()
     for name in ("model.safetensors", "adapter/adapter_model.safetensors", "adapter/adapter_config.json"):
         assert (tmp_path / "exported" / name).read_bytes() == (out / name).read_bytes()
+    cli(tmp_path / "base", tmp_path / "exported", "--overwrite_output_dir", command="export").ok()
+    assert not list((tmp_path / "exported").glob("adapter/*"))
+    cli(out, tmp_path / "exported", "--overwrite_output_dir", command="export").ok()
+    assert len(list((tmp_path / "exported").glob("adapter/*"))) == 2
     for folder in (out, out / "checkpoint-6"):
         np.testing.assert_allclose(flax_clm.load_pretrained(folder)(ids), result.model(ids), atol=1e-5)
 
@@ -115,9 +119,26 @@ def test_the_best_model_is_kept_and_training_stops_early(cli, flags, tmp_path, o
         assert "weights of step 4" in cli(*flags).ok().log
         assert_same_run(out, tmp_path / "unbroken")
     assert records(out)[-1]["step"] == 10
-    assert {4, 10} <= set(checkpoint_steps(out)) <= {4, 9, 10}
+    assert checkpoint_steps(out) == [4, 10]
     assert (out / "flax_model.msgpack").read_bytes() == (out / "checkpoint-4" / "flax_model.msgpack").read_bytes()
     assert json.loads((out / "eval_results.json").read_text())["eval_loss"] == 3
+
+    model = (out / "model.safetensors").read_bytes()
+    cli(*flags, "--max_eval_samples", 1).ok()
+    cli(*flags, "--no_load_best_model_at_end").ok()
+    assert checkpoint_steps(out) == [4, 10]
+    shutil.rmtree(out / "checkpoint-4")
+    cli(*flags).refused("checkpoint is gone")
+    assert (out / "model.safetensors").read_bytes() == model
+
+
+def test_losses_on_other_data_or_with_other_settings_use_up_no_patience(cli, flags, out, losses_by_step):
+    flags += ["--do_eval", "--eval_steps", 1, "--early_stopping_patience", 1, "--logging_steps", 50, "--max_steps", 9]
+    cli(*flags).ok()
+    assert [each["step"] for each in records(out, "train_loss")] == [3]
+    flags += ["--resume_from_checkpoint", out / "checkpoint-3", "--learning_rate", 1e-3, "--load_best_model_at_end"]
+    cli(*flags, "--stop_steps", 5).ok()
+    assert "weights of step" not in cli(*flags, "--max_eval_samples", 1, "--eval_steps", 50).ok().log
 
 
 def test_evaluations_and_saves_at_the_start_and_by_epoch(cli, flags, out):

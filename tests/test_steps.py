@@ -141,9 +141,17 @@ def test_float16_skips_an_overflow_and_adapts_its_scale():
     assert (grown.opt_state[0].count, grown.loss_scale.scale, grown.loss_scale.finite_steps) == (1, 16, 0)
 
 
-@pytest.mark.parametrize(("variant", "options"), [("gpt_neo", {"hidden_size": 256}), ("llama-3", {"head_dim": 128})])
+@pytest.mark.parametrize(
+    ("variant", "options", "kernel"),
+    [
+        ("gpt_neo", {"hidden_size": 256}, "splash_mha"),
+        ("llama-3", {"head_dim": 128}, "splash_mha"),
+        ("gpt2", {"hidden_size": 256, "n_inner": 512, "attn_pdrop": 0.1}, "flash"),
+        ("bloom", {"hidden_size": 384}, "flash"),
+    ],
+)
 @pytest.mark.parametrize(("recompute", "is_packed"), [(False, True), (True, False)])
-def test_the_whole_step_lowers_for_tpu_with_splash_attention(variant, options, recompute, is_packed):
+def test_the_whole_step_lowers_for_tpu_with_fused_attention(variant, options, kernel, recompute, is_packed):
     model = tiny_model(variant, jnp.bfloat16, max_position_embeddings=1024, intermediate_size=512, **options)
     state = state_of(model, adamw(), hardware=Hardware("tpu"), gradient_checkpointing=recompute)
     batch = {"input_ids": random_ids(jax.device_count(), 2, 2, 1024)}
@@ -155,8 +163,8 @@ def test_the_whole_step_lowers_for_tpu_with_splash_attention(variant, options, r
         .as_text()
     )
     assert "tpu_custom_call" in text
-    for kernel in ("splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
-        assert kernel in text
+    for part in ("fwd", "dq", "dkv"):
+        assert f"{kernel}_{part}" in text
     assert "1024x1024xf32" not in text
 
 

@@ -15,6 +15,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from flax_clm.errors import HubError, one_line
 from flax_clm.formats.weights import is_weights_file
+from flax_clm.pretrained.adapter import ADAPTER_FILES
 from flax_clm.pretrained.config import CONFIG, RUN_ID
 from flax_clm.pretrained.location import checked_token
 from flax_clm.pretrained.tokenizer import is_tokenizer_file
@@ -88,7 +89,11 @@ class Repository:
 
             # Older weights or tokenizer files would be loaded in place of these, or on top. The history keeps them.
             def is_replaced(name: str) -> bool:
-                return is_weights_file(name) or (is_tokenizer_file(name) and any(map(is_tokenizer_file, names)))
+                return (
+                    is_weights_file(name)
+                    or name in ADAPTER_FILES
+                    or (is_tokenizer_file(name) and any(map(is_tokenizer_file, names)))
+                )
 
             operations += [CommitOperationDelete(name) for name in there if is_replaced(name) and name not in names]
             self._api.create_commit(self.id, operations, commit_message=message, revision=self.revision)

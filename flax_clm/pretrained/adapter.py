@@ -18,6 +18,8 @@ from flax_clm.models.lora import Base, Lora
 from flax_clm.pretrained.location import STATE, Location
 
 _SETTINGS = "adapter_config.json"
+ADAPTER_FOLDER = "adapter/"
+ADAPTER_FILES = (ADAPTER_FOLDER + _SETTINGS, ADAPTER_FOLDER + ADAPTER)
 _FACTORS = {"lora_a": "lora_A", "lora_b": "lora_B"}
 
 
@@ -45,15 +47,16 @@ def write_adapter(folder: Path, adapter: Adapter) -> None:
     )
 
 
-def read_adapter(location: Location, config: DecoderConfig) -> Adapter | None:
-    """None unless this is the checkpoint of a LoRA run."""
-    files = [location.file(name) for name in (STATE, _SETTINGS, ADAPTER)] if location.path else [None]
-    if None in files:
+def read_adapter(location: Location, config: DecoderConfig, folder: str = "") -> Adapter | None:
+    """A LoRA run's checkpoint has one, and so has its finished model, in `ADAPTER_FOLDER`. Else None."""
+    files = [location.file(f"{folder}{name}") for name in (_SETTINGS, ADAPTER)] if location.path else [None]
+    if None in files or not (folder or location.file(STATE)):
         return None
-    state, settings, weights = filter(None, files)
+    settings, weights = filter(None, files)
     try:
         described, tensors = read_json(settings), read_tensors(weights)
-        base = Base(**read_json(state)["base"])
+        base = Base(described["base_model_name_or_path"], described["revision"], "")
+        base = Base(**read_json(state)["base"]) if (state := location.file(STATE)) else base
         lora = Lora(config, described["r"], described["lora_alpha"], tuple(described["target_modules"]), base)
         params = {
             module: {factor: np.array(tensors[_stored_name(module, factor)].read().T, order="C") for factor in _FACTORS}

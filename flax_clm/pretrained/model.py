@@ -30,7 +30,7 @@ from flax_clm.models.decoder import Decoder, Params
 from flax_clm.models.families import Config, decoder_config
 from flax_clm.models.lora import merged
 from flax_clm.pretrained import old_flax
-from flax_clm.pretrained.adapter import Adapter, base_location, read_adapter, write_adapter
+from flax_clm.pretrained.adapter import ADAPTER_FOLDER, Adapter, base_location, read_adapter, write_adapter
 from flax_clm.pretrained.config import (
     Options,
     build_config,
@@ -101,8 +101,7 @@ def open_pretrained(location: Location, config_overrides: str | None) -> Pretrai
     overrides = parse_overrides(config_overrides)
     config = build_config(read_options(location), overrides)
     params, decoder = open_params(location, config, overrides), Decoder(decoder_config(config))
-    adapter = read_adapter(location, decoder.config)
-    return PretrainedModel(config, decoder, params, None, read_generation_config(location), adapter)
+    return PretrainedModel(config, decoder, params, None, read_generation_config(location))
 
 
 def open_params(location: Location, config: Config, overrides: Options) -> Params:
@@ -148,8 +147,8 @@ def save_pretrained(
             write_msgpack(draft, to_tensors(params, config, "flax", dtype))
         write_description(draft, model, dtype)
         if model.adapter:
-            (draft / "adapter").mkdir()
-            write_adapter(draft / "adapter", model.adapter)
+            (draft / ADAPTER_FOLDER).mkdir()
+            write_adapter(draft / ADAPTER_FOLDER, model.adapter)
         written = files_in(draft)
         move_in(draft, folder, written)
     # Older weights, sharded another way, would be loaded in place of these.

@@ -16,10 +16,9 @@ _SEAL = "<!-- Written by flax_clm, which leaves this card alone once you edit it
 _HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?", re.ASCII)
 _SHOWN_ARGUMENTS = (
     *("learning_rate", "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
-    *("gradient_accumulation_steps", "seed"),
+    *("lr_scheduler_type", "reduce_loss", "seed"),
 )
 _SHOWN_IF_SET = (
-    "lr_scheduler_type",
     "warmup_ratio",
     "final_lr_ratio",
     "batch_size_rampup_steps",
@@ -72,10 +71,9 @@ def write_card(
         facts |= {"Base model": about["start"], "Training data": about["data"]}
     sections += [_table(facts)]
     if about:
-        given = run["arguments"]
-        settings = {name: given[name] for name in _SHOWN_ARGUMENTS}
-        settings |= {name: given[name] for name in _SHOWN_IF_SET if given.get(name)}
-        optimizer = _OPTIMIZERS[run["settings"].get("--optim", "adamw")]
+        given, optimizer = run["arguments"], _OPTIMIZERS[run["settings"].get("--optim", "adamw")]
+        used = [name for name in _SHOWN_ARGUMENTS if name in given and ("Adam" in optimizer or "adam" not in name)]
+        settings = {name: given[name] for name in [*used, *filter(given.get, _SHOWN_IF_SET)]}
         sections += ["## Hyperparameters", _table({"optimizer": optimizer, **settings, **about["shape"]})]
     if history:
         latest = {key: value for record in history for key, value in record.items()}

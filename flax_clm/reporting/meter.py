@@ -55,7 +55,8 @@ class Step(NamedTuple):
     size: BatchSize
     waiting_seconds: float
     epoch: float
-    learning_rate: float | None  # only if the step is to be recorded
+    learning_rate: float
+    is_recorded: bool
 
 
 class Workload(NamedTuple):
@@ -78,6 +79,7 @@ class Meter:
         self.requests = 0  # the most urgent that any host has sent along with a step
         self._step, self._workload, self._report = step, workload, report
         self._pending: deque[tuple[Future, Step]] = deque()
+        self._latest: tuple[dict[str, float], Step] | None = None
         self._watcher = ThreadPoolExecutor(1, "flax_clm-meter")
         self._clock = time.perf_counter()
         self._bar = ProgressBar(step, workload.total_steps)
@@ -115,8 +117,13 @@ class Meter:
         self.run.add(counters)
         self.period.add(counters)
         self._bar.advance(f"loss {metrics['loss']:.3f}, {self.period.per_second(self.period.tokens):,.0f} tokens/s")
-        if step.learning_rate is not None:
-            record, self.period = self._record(metrics, step), Counters()
+        self._latest = metrics, step
+        if step.is_recorded:
+            self.end_period()
+
+    def end_period(self) -> None:
+        if self._latest and self.period.steps:
+            record, self.period = self._record(*self._latest), Counters()
             self._report(record)
 
     def _check_finite(self, metrics: dict[str, float]) -> None:

@@ -6,7 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flax_clm.ops.attention import AttentionSpec, choose_kernel, cudnn_attention, plain_attention, splash_attention
+from flax_clm.ops.attention import AttentionSpec, choose_kernel
+from flax_clm.ops.attention.flash import flash_attention
+from flax_clm.ops.attention.libraries import cudnn_attention, splash_attention
+from flax_clm.ops.attention.plain import plain_attention
 
 
 def by_formula(q, k, v, spec):
@@ -36,7 +39,7 @@ def assert_same_function(first, second, spec, length, head_dim=8):
 SPECS = [AttentionSpec(0.125), AttentionSpec(0.3, window=4), AttentionSpec(0.2, window=200, softcap=2.0)]
 
 
-@pytest.mark.parametrize(("spec", "length"), list(zip(SPECS, [300, 600, 1100], strict=True)))
+@pytest.mark.parametrize(("spec", "length"), list(zip(SPECS, [300, 600, 2200], strict=True)))
 def test_plain_matches_the_formula_across_query_blocks(spec, length):
     assert_same_function(plain_attention, by_formula, spec, length)
 
@@ -44,6 +47,43 @@ def test_plain_matches_the_formula_across_query_blocks(spec, length):
 @pytest.mark.parametrize(("spec", "length"), list(zip(SPECS, [256, 100, 300], strict=True)))
 def test_splash_matches_plain_forward_and_backward(spec, length):
     assert_same_function(functools.partial(splash_attention, interpret=True), plain_attention, spec, length, 64)
+
+
+@pytest.mark.parametrize(
+    ("spec", "length"),
+    [
+        (AttentionSpec(0.125, dropout=0.3), 300),
+        (AttentionSpec(0.125, alibi=True), 100),
+        (AttentionSpec(0.2, window=130, softcap=2.0, alibi=True, dropout=0.1), 640),
+    ],
+)
+def test_flash_matches_plain_and_drops_the_same_weights(spec, length):
+    keys = jax.random.bits(jax.random.PRNGKey(0), (2, 4, 2)) if spec.dropout else None
+    forms = (functools.partial(flash_attention, interpret=True), plain_attention)
+    assert_same_function(*(functools.partial(form, keys=keys) for form in forms), spec, length, 64)
+
+
+def test_dropout_zeroes_its_share_of_each_heads_weights_and_scales_the_rest():
+    q, v = (
+        np.zeros((2, 128, 2, 128), np.float32),
+        np.broadcast_to(np.eye(128, dtype=np.float32)[:, None], (2, 128, 2, 128)),
+    )
+    keys = jax.random.bits(jax.random.PRNGKey(0), (2, 2, 2))
+    weights = np.asarray(plain_attention(q, q, v, AttentionSpec(1.0, dropout=0.25), keys=keys)).swapaxes(1, 2)
+    rows, columns = np.tril_indices(128)
+    factors = weights.reshape(4, 128, 128)[:, rows, columns] * (rows + 1) * 0.75
+    np.testing.assert_allclose(factors, factors.round(), atol=1e-5)
+    np.testing.assert_allclose(factors.mean(axis=1), 0.75, atol=0.02)
+    np.testing.assert_allclose(np.corrcoef(factors), np.eye(4), atol=0.04)
+
+
+def test_plain_memory_grows_linearly():
+    def temporary_bytes(length):
+        x = jax.ShapeDtypeStruct((1, length, 4, 16), np.float32)
+        gradient = jax.grad(lambda *qkv: plain_attention(*qkv, SPECS[0]).sum(), (0, 1, 2))
+        return jax.jit(gradient).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16_384) < 4.5 * temporary_bytes(4096)
 
 
 @pytest.mark.parametrize("spec", SPECS[:2])
@@ -56,6 +96,7 @@ def test_the_cudnn_call_describes_the_same_function(spec):
     [
         (plain_attention, SPECS[2], 1100),
         (functools.partial(splash_attention, interpret=True), SPECS[1], 200),
+        (functools.partial(flash_attention, interpret=True), SPECS[0], 300),
         (functools.partial(cudnn_attention, implementation="xla"), SPECS[1], 41),
         (functools.partial(cudnn_attention, implementation="xla"), SPECS[0], 40),
     ],
@@ -90,7 +131,8 @@ def test_cudnn_matches_plain(spec, positions):
     [
         ({}, "float32", 64, ("cpu",), "plain", "CPU"),
         ({"window": 8, "softcap": 50.0}, "bfloat16", 64, ("tpu",), "splash", "TPU"),
-        ({"dropout": 0.1}, "bfloat16", 64, ("tpu",), "plain", "dropout"),
+        ({"dropout": 0.1}, "bfloat16", 64, ("tpu",), "flash", "dropout"),
+        ({"alibi": True}, "bfloat16", 64, ("tpu",), "flash", "ALiBi"),
         ({}, "float16", 64, ("tpu",), "plain", "float16"),
         ({"window": 8}, "bfloat16", 64, ("gpu", 9.0), "cudnn", "GPU"),
         ({}, "float16", 256, ("gpu", 9.0), "cudnn", "GPU"),

@@ -1,0 +1,77 @@
+"""Causal attention: a plain form that runs anywhere, and fused kernels that compute the same.
+
+Examples may be packed into a row. Then `positions`, [B,T], gives each token's place in its own example, which is also
+how far back it may look. Dropout takes `keys`, [B,N,2]: a raw key for each row and head.
+
+Shapes: B batch, T queries, S keys, N query heads, K key heads, G = N / K, H head size.
+"""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from flax_clm.ops.attention.libraries import cudnn_attention, splash_attention
+from flax_clm.ops.attention.plain import AttentionSpec, attend, plain_attention
+
+__all__ = ["AttentionSpec", "Kernel", "attend", "attention", "choose_kernel"]
+
+Kernel = Literal["plain", "splash", "flash", "cudnn"]
+
+
+def choose_kernel(
+    spec: AttentionSpec,
+    dtype: DTypeLike,
+    head_dim: int,
+    platform: str,
+    cuda_capability: float | None = None,
+    deterministic: bool = False,
+) -> tuple[Kernel, str]:
+    """The quickest kernel that computes exactly `spec` on this platform, and the reason for the log."""
+    if platform == "tpu":
+        if dtype == jnp.float16:
+            return "plain", "the TPU's kernels have no float16"
+        if spec.dropout or spec.alibi:
+            return "flash", f"splash attention has no {'dropout' if spec.dropout else 'ALiBi'}"
+        return "splash", "it supports this model on a TPU"
+    if cuda_capability is None:
+        return "plain", f"there is no fused kernel for this {platform.upper()}"
+    if spec.dropout:
+        return "plain", "cuDNN can't apply attention dropout (set it to 0 with --config_overrides for more speed)"
+    if spec.alibi:
+        return "plain", "cuDNN has no ALiBi"
+    if deterministic:
+        return "plain", "cuDNN attention isn't deterministic"
+    if cuda_capability < 8:
+        return "plain", "cuDNN attention needs an Ampere GPU or newer"
+    if dtype == jnp.float32:
+        return "plain", "cuDNN attention has no float32"
+    if spec.softcap:
+        return "plain", "cuDNN attention has no soft-capping"
+    # Only on Hopper does the backward pass take the larger heads.
+    if head_dim % 8 or head_dim > (256 if cuda_capability == 9 else 128):
+        return "plain", f"cuDNN attention can't take heads of size {head_dim} on this GPU"
+    return "cudnn", "it supports this model on this GPU"
+
+
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    positions: jax.Array | None = None,
+    keys: jax.Array | None = None,
+    *,
+    spec: AttentionSpec,
+    kernel: Kernel,
+) -> jax.Array:
+    """[B,T,N,H] queries on [B,T,K,H] keys and values."""
+    if kernel == "plain":
+        return plain_attention(q, k, v, spec, positions, keys)
+    if kernel == "flash":
+        from flax_clm.ops.attention.flash import flash_attention  # Pallas takes a while to import
+
+        return flash_attention(q, k, v, spec, positions, keys)
+    if keys is not None or spec.alibi or (spec.softcap and kernel == "cudnn"):
+        raise ValueError(f"{kernel} attention can't compute {spec}")
+    return (splash_attention if kernel == "splash" else cudnn_attention)(q, k, v, spec, positions=positions)

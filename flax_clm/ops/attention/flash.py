@@ -1,0 +1,214 @@
+"""Flash attention in Pallas for TPUs, for what splash attention lacks: dropout that follows a key, and ALiBi.
+
+A tile of scores is made from a block of queries and a block of keys, used, and dropped; the backward pass makes it
+again. Tiles that causality or the window hides are neither fetched nor computed. Arrays are heads first: [B,N,T,H].
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from flax_clm.ops.attention.libraries import TPU_LANES
+from flax_clm.ops.attention.plain import HIDDEN, AttentionSpec, alibi_slopes, keeps, padded_to, scores
+
+_LARGEST_BLOCK = 512
+
+
+class _Static(NamedTuple):
+    spec: AttentionSpec
+    has_dropout: bool
+    block: int
+    interpret: bool
+
+    @property
+    def reach(self) -> int:
+        """How many blocks back a query can see."""
+        return math.ceil((self.spec.window - 1) / self.block) if self.spec.window else 2**20
+
+
+class _Tile(NamedTuple):
+    products: jax.Array
+    scores: jax.Array
+    drop: Callable[[jax.Array], jax.Array]
+
+
+def flash_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    spec: AttentionSpec,
+    positions: jax.Array | None = None,
+    keys: jax.Array | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """`interpret=True` runs the kernel's own code on any device."""
+    batch, length, heads, _ = q.shape
+    padded = math.ceil(length / TPU_LANES) * TPU_LANES
+    static = _Static(spec, keys is not None, math.gcd(padded, _LARGEST_BLOCK), interpret)
+    positions = jnp.broadcast_to(jnp.arange(length) if positions is None else positions, (batch, length))
+    words = jnp.zeros(1, jnp.int32) if keys is None else keys.astype(jnp.int32).reshape(-1)
+    extras = (words, jnp.asarray(alibi_slopes(heads)), padded_to(positions.astype(jnp.int32), padded)[:, None, :, None])
+    q, k, v = (padded_to(x, padded).swapaxes(1, 2) for x in (q, k, v))
+    return _flash(static, extras, q, k, v).swapaxes(1, 2)[:, :length]
+
+
+def _product(left: jax.Array, right: jax.Array, right_axis: int = 0) -> jax.Array:
+    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
+    axes = (((1,), (right_axis,)), ((), ()))
+    return jax.lax.dot_general(left.astype(right.dtype), right, axes, precision, preferred_element_type=jnp.float32)
+
+
+def _call(
+    name: str,
+    static: _Static,
+    extras: tuple,
+    inputs: tuple,
+    outputs: list,
+    sums: list[int],
+    hooks: tuple,
+    by_keys: bool,
+) -> list[jax.Array]:
+    """A kernel that goes through the visible tiles in a row of blocks, or with `by_keys` in a column.
+
+    `inputs` are k, v, q and further arrays by query. `sums` are the widths of float32 blocks that last for that long.
+    `hooks` start them, add a tile to them, and write the outputs from them.
+    """
+    (words, slopes, positions), block, spec = extras, static.block, static.spec
+    batch, heads, length, _ = inputs[2].shape
+    group, blocks = heads // inputs[0].shape[1], length // block
+    start, add, finish = hooks
+
+    def visible(outer: Any, inner: Any) -> Any:
+        """The nearest block to `inner` that has a tile with `outer`. A block that is named twice is fetched once."""
+        return jnp.clip(inner, *((outer, outer + static.reach) if by_keys else (outer - static.reach, outer)))
+
+    def blocks_of(array: Any, is_outer: bool, head_of: Callable[[Any], Any] = lambda head: head) -> pl.BlockSpec:
+        def place(row: Any, head: Any, outer: Any, inner: Any, *_: Any) -> tuple:
+            return row, head_of(head), outer if is_outer else visible(outer, inner), 0
+
+        return pl.BlockSpec((None, None, block, array.shape[-1]), place)
+
+    def kernel(words: Any, slopes: Any, positions: Any, *refs: Any) -> None:
+        given, written, kept = refs[: len(inputs)], refs[len(inputs) : -len(sums)], refs[-len(sums) :]
+        row, head, outer, inner = map(pl.program_id, range(4))
+        pl.when(inner == 0)(lambda: start(*kept))
+
+        @pl.when(inner == visible(outer, inner))
+        def _() -> None:
+            queries, keys = (
+                first * block + jax.lax.broadcasted_iota(jnp.int32, (block, block), axis)
+                for axis, first in enumerate((inner, outer) if by_keys else (outer, inner))
+            )
+            distance = jnp.where(queries - keys <= positions[...], queries - keys, -1)
+            k, v, q, *more = (ref[...] for ref in given)
+            products, factors = _product(q, k, 1), None
+            if static.has_dropout:
+                at = 2 * (row * heads + head)
+                key = (jnp.full((block, block), words[at + word]).astype(jnp.uint32) for word in range(2))
+                factors = jnp.where(keeps(next(key), next(key), queries, keys, spec), 1 / (1 - spec.dropout), 0.0)
+            tile = _Tile(
+                products,
+                scores(products, distance, slopes[head], spec),
+                lambda x: x if factors is None else x * factors,
+            )
+            add(tile, k, v, q, *more, *kept)
+
+        pl.when(inner == blocks - 1)(lambda: finish(*written, *kept))
+
+    in_specs = [blocks_of(positions, not by_keys, lambda _: 0)]
+    in_specs += [blocks_of(each, by_keys, lambda head: jax.lax.div(head, group)) for each in inputs[:2]]
+    in_specs += [blocks_of(each, not by_keys) for each in inputs[2:]]
+    grid = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=2,
+        grid=(batch, heads, blocks, blocks),
+        in_specs=in_specs,
+        out_specs=[blocks_of(each, True) for each in outputs],
+        scratch_shapes=[pltpu.VMEM((block, width), jnp.float32) for width in sums],
+    )
+    options = pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary"))
+    call = pl.pallas_call(
+        kernel, outputs, grid_spec=grid, compiler_params=options, interpret=static.interpret, name=name
+    )
+    return call(words, slopes, positions, *inputs)
+
+
+def _zero(*sums: Any) -> None:
+    for each in sums:
+        each[...] = jnp.zeros(each.shape, each.dtype)
+
+
+def _write(*refs: Any) -> None:
+    for output, total in zip(refs[: len(refs) // 2], refs[len(refs) // 2 :], strict=True):
+        output[...] = total[...].astype(output.dtype)
+
+
+def _forward(static: _Static, extras: tuple, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple]:
+    def start(top: Any, total: Any, mixed: Any) -> None:
+        top[...] = jnp.full(top.shape, HIDDEN, top.dtype)
+        _zero(total, mixed)
+
+    # What a query gathers before its first visible key is scaled to nothing once that key comes.
+    def add(tile: _Tile, _k: Any, v: jax.Array, _q: Any, top: Any, total: Any, mixed: Any) -> None:
+        new_top = jnp.maximum(top[...], tile.scores.max(axis=1, keepdims=True))
+        odds, rescale = jnp.exp(tile.scores - new_top), jnp.exp(top[...] - new_top)
+        top[...], total[...] = new_top, rescale * total[...] + odds.sum(axis=1, keepdims=True)
+        mixed[...] = rescale * mixed[...] + _product(tile.drop(odds), v)
+
+    def finish(out: Any, log_total: Any, top: Any, total: Any, mixed: Any) -> None:
+        out[...], log_total[...] = (mixed[...] / total[...]).astype(out.dtype), top[...] + jnp.log(total[...])
+
+    outputs = [jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((*q.shape[:3], 1), jnp.float32)]
+    out, log_total = _call(
+        "flash_fwd", static, extras, (k, v, q), outputs, [1, 1, q.shape[-1]], (start, add, finish), False
+    )
+    return out, (extras, q, k, v, out, log_total[..., 0])  # a last axis of 1 would be stored as 128
+
+
+def _backward(static: _Static, saved: tuple, d_out: jax.Array) -> tuple:
+    extras, q, k, v, out, log_total = saved
+    spec, head_dim = static.spec, q.shape[-1]
+    expected = (d_out.astype(jnp.float32) * out).sum(axis=-1, keepdims=True)
+    inputs = (k, v, q, d_out, log_total[..., None], expected)
+
+    def weights_and_gradient(
+        tile: _Tile, v: Any, d_out: Any, log_total: Any, expected: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        weights = jnp.exp(tile.scores - log_total)
+        d_products = weights * (tile.drop(_product(d_out, v, 1)) - expected) * spec.scale
+        if spec.softcap:
+            d_products *= 1 - jnp.square(jnp.tanh(tile.products * (spec.scale / spec.softcap)))
+        return tile.drop(weights), d_products
+
+    def add_to_queries(
+        tile: _Tile, k: Any, v: Any, _q: Any, d_out: Any, log_total: Any, expected: Any, d_q: Any
+    ) -> None:
+        d_q[...] += _product(weights_and_gradient(tile, v, d_out, log_total, expected)[1], k)
+
+    def add_to_keys(tile: _Tile, _k: Any, v: Any, q: Any, d_out: Any, *rest: Any) -> None:
+        weights, d_products = weights_and_gradient(tile, v, d_out, *rest[:2])
+        rest[2][...] += _product(d_products.T, q)
+        rest[3][...] += _product(weights.T, d_out)
+
+    like_q = jax.ShapeDtypeStruct(q.shape, q.dtype)
+    (d_q,) = _call("flash_dq", static, extras, inputs, [like_q], [head_dim], (_zero, add_to_queries, _write), False)
+    by_head = _call(
+        "flash_dkv", static, extras, inputs, [like_q] * 2, [head_dim] * 2, (_zero, add_to_keys, _write), True
+    )
+    d_k, d_v = (
+        x.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(axis=2, dtype=jnp.float32).astype(k.dtype) for x in by_head
+    )
+    return None, d_q, d_k, d_v
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _flash(static: _Static, extras: tuple, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return _forward(static, extras, q, k, v)[0]
+
+
+_flash.defvjp(_forward, _backward)

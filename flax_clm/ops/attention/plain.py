@@ -1,0 +1,114 @@
+"""Attention in plain XLA, which is the definition. It works through blocks of queries, in linear memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flax_clm.ops.dropout import is_kept
+from flax_clm.ops.matmul import einsum
+
+_QUERY_BLOCK = 256
+_MOST_SPANS = 8  # each is compiled on its own
+HIDDEN = -1e30  # the score of a key that can't be seen
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    scale: float
+    window: int | None = None  # how many tokens a query sees, itself included
+    softcap: float | None = None
+    alibi: bool = False
+    dropout: float = 0.0
+
+
+def plain_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    spec: AttentionSpec,
+    positions: jax.Array | None = None,
+    keys: jax.Array | None = None,
+) -> jax.Array:
+    """Each span of queries takes just the keys that it can see, which skips up to half the work."""
+    length = q.shape[1]
+    size = math.ceil(length / (_MOST_SPANS * _QUERY_BLOCK)) * _QUERY_BLOCK
+
+    def attend_block(q: jax.Array, k: jax.Array, v: jax.Array, own: Any, start: Any, first: Any) -> jax.Array:
+        queries, seen = start + jnp.arange(q.shape[1]), first + jnp.arange(k.shape[1])
+        kept = (
+            None
+            if keys is None
+            else keeps(keys[..., None, None, 0], keys[..., None, None, 1], queries[:, None], seen, spec)
+        )
+        return attend(q, k, v, distances(queries, seen, own), spec, kept)
+
+    if length > 4 * _QUERY_BLOCK:
+        # Kept for the backward pass, the probabilities of every layer would outgrow all else.
+        attend_block = jax.checkpoint(attend_block)
+
+    def attend_span(start: int) -> jax.Array:
+        stop = min(start + size, length)
+        first = max(0, start - spec.window + 1) if spec.window else 0
+        seen = (k[:, first:stop], v[:, first:stop])
+        own = (q[:, start:stop], None if positions is None else positions[:, start:stop])
+        if stop - start <= _QUERY_BLOCK:
+            return attend_block(own[0], *seen, own[1], start, first)
+        starts = np.arange(start, stop, _QUERY_BLOCK)
+        blocks = jax.tree.map(
+            lambda x: jnp.stack(jnp.split(padded_to(x, len(starts) * _QUERY_BLOCK), len(starts), 1)), own
+        )
+        mixed = jax.lax.map(lambda each: attend_block(each[0], *seen, each[1], each[2], first), (*blocks, starts))
+        return jnp.concatenate(mixed, axis=1)[:, : stop - start]
+
+    return jnp.concatenate([attend_span(start) for start in range(0, length, size)], axis=1)
+
+
+def distances(queries: jax.Array, keys: jax.Array, positions: jax.Array | None) -> jax.Array:
+    """From the tokens at these places back to those, and -1 to those of earlier examples."""
+    distance = queries[None, :, None] - keys
+    return distance if positions is None else jnp.where(distance <= positions[..., None], distance, -1)
+
+
+def keeps(first_word: Any, second_word: Any, queries: jax.Array, keys: jax.Array, spec: AttentionSpec) -> jax.Array:
+    """The dropout mask of one head, from its key. It goes by the tokens' places, so every kernel gives the same."""
+    return is_kept((queries * 65_537 + keys).astype(jnp.uint32), spec.dropout, first_word, second_word)
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, distance: jax.Array, spec: AttentionSpec, kept: jax.Array | None = None
+) -> jax.Array:
+    """`distance` is [B or 1,T,S]: how far each key lies behind each query; negative hides it. `kept` is [B,N,T,S]."""
+    batch, length, heads, head_dim = q.shape
+    grouped = q.reshape(batch, length, k.shape[2], -1, head_dim)
+    products = einsum("BTKGH,BSKH->BKGTS", grouped, k, jnp.float32)
+    slopes = alibi_slopes(heads).reshape(k.shape[2], -1, 1, 1)
+    weights = jax.nn.softmax(scores(products, distance[:, None, None], slopes, spec))
+    if kept is not None:
+        weights = jnp.where(kept.reshape(weights.shape), weights * (1 / (1 - spec.dropout)), 0)
+    return einsum("BKGTS,BSKH->BTKGH", weights.astype(v.dtype), v).reshape(q.shape)
+
+
+def scores(products: jax.Array, distance: jax.Array, slopes: Any, spec: AttentionSpec) -> jax.Array:
+    scaled = products * spec.scale
+    if spec.softcap:
+        scaled = jnp.tanh(scaled / spec.softcap) * spec.softcap
+    if spec.alibi:
+        scaled -= slopes * distance.astype(jnp.float32)
+    visible = (distance >= 0) & (distance < spec.window) if spec.window else distance >= 0
+    return jnp.where(visible, scaled, HIDDEN)
+
+
+def alibi_slopes(heads: int) -> np.ndarray:
+    """A geometric series for a power of two; further heads take the midpoints between its terms."""
+    whole = 2 ** int(math.log2(heads))
+    exponents = np.concatenate([np.arange(1, whole + 1), np.arange(heads - whole) + 0.5])
+    return np.exp2(-8 * exponents / whole).astype(np.float32)
+
+
+def padded_to(x: jax.Array, length: int) -> jax.Array:
+    """Causality hides padding at the end from every real query."""
+    return jnp.pad(x, [(0, 0), (0, length - x.shape[1])] + [(0, 0)] * (x.ndim - 2))
