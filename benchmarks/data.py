@@ -16,20 +16,15 @@ import random
 import re
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from workloads import python_sources
+
 BLOCK_SIZE = 1024
 ROW_CHARACTERS = 2000
-
-
-def python_sources() -> Iterator[str]:
-    for folder in ("stdlib", "purelib"):
-        for path in sorted(Path(sysconfig.get_path(folder)).rglob("*.py")):
-            yield path.read_text("utf-8", "ignore")
 
 
 def documents(megabytes: float) -> Iterator[str]:

@@ -1,153 +1,140 @@
-"""Tokens a second of flax_clm's real training loop, beside transformers on PyTorch.
+"""Tokens a second of flax_clm's real training loop, beside PyTorch and the predecessor.
 
-    python benchmarks/throughput.py cpu
-    python benchmarks/throughput.py gpt2 gpt_neo --trainers flax_clm eager compiled
+    python benchmarks/throughput.py cpu --chart docs/speed.svg
+    python benchmarks/throughput.py gpt2 gpt2-large-batch gpt2-dropout gpt_neo llama
+    python benchmarks/throughput.py 'small-*' --trainers flax_clm eager
 
-Each trainer runs in a process of its own on the same tokens (Python's standard library), with float32 weights, AdamW
-and clipping. Products are bfloat16 on a GPU and float32 on a CPU. The figure is the median window after the first.
+Each trainer runs in a process of its own, on one device, with empty compilation caches and the same tokens: installed
+Python sources. A rate is that of the median window of steps, after one that warms up. On a CPU, MFU is a share of
+what a large float32 product reaches there.
 """
 
 import argparse
+import fnmatch
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from trainers import TRAINERS, Timing
+from workloads import WORKLOADS, Workload, source_tokens
 
-WINDOWS = 5
-
-
-@dataclass(frozen=True)
-class Workload:
-    config: dict
-    rows: int
-    block_size: int
-    window_steps: int = 8
-
-    @property
-    def steps(self) -> int:
-        return (WINDOWS + 1) * self.window_steps
-
-
-_GPT2 = {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
-_NEO = {"model_type": "gpt_neo", "hidden_size": 768, "num_heads": 12, "num_layers": 12}
-_LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-WORKLOADS = {
-    "cpu": Workload(_GPT2 | {"n_embd": 256, "n_layer": 4, "n_head": 4}, 8, 256, window_steps=2),
-    "gpt2": Workload(_GPT2, 16, 1024),
-    "gpt2-large-batch": Workload(_GPT2, 64, 1024),
-    "gpt2-dropout": Workload({"model_type": "gpt2"}, 16, 1024),
-    "gpt_neo": Workload(_NEO | {"attention_types": [[["global", "local"], 6]]}, 16, 1024),
-    "llama": Workload(_LLAMA | {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}, 4, 2048),
+PEERS = {
+    "eager": "transformers, eager",
+    "compiled": "transformers, compiled",
+    "lean": "lean PyTorch, compiled",
+    "predecessor": "run_clm_flax.py's recipe",
 }
+_OLD_PACKAGES = Path(tempfile.gettempdir(), "flax_clm-benchmarks", f"transformers-4.57-{sys.version_info.minor}")
 
 
-def standard_library_tokens() -> np.ndarray:
-    from flax_clm import DataTrainingArguments, ModelArguments
-    from flax_clm.data.bpe import train_tokenizer
-    from flax_clm.data.sources import open_sources
-
-    texts = [path.read_text("utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
-    tokenizer = train_tokenizer(
-        [open_sources(DataTrainingArguments(train_dataset=texts), ModelArguments())[0].train], 32768
-    )
-    return np.concatenate(tokenizer(texts)["input_ids"])
-
-
-def host_peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def time_flax_clm(workload: Workload, folder: Path) -> tuple[list[float], int]:
+def prepare(workload: Workload, folder: Path) -> dict:
+    """Write the config and the blocks. It returns the FLOPs of a token and the device's peak."""
     import jax
 
     import flax_clm
+    from flax_clm.models.decoder import Decoder, init_params
+    from flax_clm.models.families import decoder_config
+    from flax_clm.pretrained.config import build_config
+    from flax_clm.reporting.flops import flops_per_token, peak_tflops
 
-    result = flax_clm.train(
-        flax_clm.ModelArguments(config_name=str(folder / "config.json"), cache_dir=str(folder)),
-        flax_clm.DataTrainingArguments(train_file=str(folder / "blocks.npy")),
-        flax_clm.TrainingArguments(
-            output_dir=str(folder / "out"),
-            per_device_train_batch_size=workload.rows,
-            max_steps=workload.steps,
-            logging_steps=workload.window_steps,
-            save_optimizer=False,
-        ),
-    )
-    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or host_peak_bytes()
-    return [record["train_tokens_per_second"] / jax.device_count() for record in result.history], peak
+    config, count = build_config(workload.config), workload.steps * workload.rows * workload.block_size
+    (folder / "config.json").write_text(json.dumps(workload.config))
+    tokens = source_tokens(count, min(config.vocab_size, 32768))
+    np.save(folder / "blocks.npy", np.resize(tokens, (workload.steps * workload.rows, workload.block_size)))
+    decoder = Decoder(decoder_config(config))
+    if workload.lora_rank:
+        params = init_params(decoder.config, jax.random.PRNGKey(0))
+        flax_clm.save_pretrained(flax_clm.PretrainedModel(config, decoder, params), folder / "base")
 
-
-def time_pytorch(workload: Workload, folder: Path, compiled: bool) -> tuple[list[float], int]:
-    import torch
-    import transformers
-
-    on_gpu = torch.cuda.is_available()
-    device = "cuda" if on_gpu else "cpu"
-    config = transformers.AutoConfig.for_model(**workload.config, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
-    forward = torch.compile(model) if compiled else model
-    blocks = torch.from_numpy(np.load(folder / "blocks.npy")).to(device)
-    rates = []
-    for window in blocks.view(-1, workload.window_steps, workload.rows, workload.block_size):
+    peak = (peak_tflops(jax.devices()[0].device_kind) or 0) * 1e12
+    square, product = jax.numpy.ones((2048, 2048)), jax.jit(lambda x: x @ x)
+    for _ in range(0 if peak else 10):
         start = time.perf_counter()
-        for batch in window:
-            with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
-                loss = forward(batch, labels=batch).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-        loss.item()  # waits for the device
-        rates.append(window.numel() / (time.perf_counter() - start))
-    return rates, torch.cuda.max_memory_allocated() if on_gpu else host_peak_bytes()
+        product(square).block_until_ready()
+        peak = max(peak, 2 * 2048**3 / (time.perf_counter() - start))
+    return {
+        "flops": flops_per_token(decoder.config, workload.block_size, adapted=bool(workload.lora_rank)),
+        "peak": peak,
+    }
 
 
-TRAINERS = {
-    "flax_clm": time_flax_clm,
-    "eager": lambda workload, folder: time_pytorch(workload, folder, compiled=False),
-    "compiled": lambda workload, folder: time_pytorch(workload, folder, compiled=True),
-}
+def in_own_process(name: str, job: str, folder: str):
+    environment = os.environ | {"TRANSFORMERS_VERBOSITY": "error", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/{job}"}
+    environment.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    if job == "predecessor":
+        if not _OLD_PACKAGES.exists():
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", _OLD_PACKAGES]
+            subprocess.run([*install, "transformers==4.57.6", "scipy"], check=True)
+        environment |= {"PYTHONPATH": str(_OLD_PACKAGES), "USE_TORCH": "0"}
+    command = [sys.executable, __file__, name, "--child", job, folder]
+    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
 
 
-def compare(name: str, trainers: list[str], tokens: np.ndarray) -> None:
-    workload, ours = WORKLOADS[name], None
-    environment = os.environ | {"TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}
-    environment.setdefault("CUDA_VISIBLE_DEVICES", "0")  # the peers use one GPU
+def applies(trainer: str, workload: Workload) -> bool:
+    families = {"lean": ["gpt2"], "predecessor": ["gpt2", "gpt_neo"]}.get(trainer)
+    return families is None or workload.config["model_type"] in families
+
+
+def compare(name: str, trainers: list[str]) -> dict[str, float]:
+    rates: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(workload.config))
-        np.save(Path(folder, "blocks.npy"), np.resize(tokens, (workload.steps * workload.rows, workload.block_size)))
-        for trainer in trainers:
-            command = [sys.executable, __file__, name, "--trainers", trainer, "--child", folder]
-            rates, peak = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
-            rate = statistics.median(rates[1:])
-            ours = rate if trainer == "flax_clm" else ours
-            lead = f"{ours / rate:.2f}x" if ours else ""
-            print(f"| {name} | {trainer} | {rate:,.0f} | {lead} | {peak / 2**30:.1f} |", flush=True)
+        sizes = in_own_process(name, "prepare", folder)
+        for trainer in [trainer for trainer in trainers if applies(trainer, WORKLOADS[name])]:
+            started_at = time.time()
+            timing = Timing(*in_own_process(name, trainer, folder))
+            rate = rates[trainer] = statistics.median(timing.rates[1:])
+            cells = [name, PEERS.get(trainer, trainer), f"{rate:,.0f}", f"{rates.get('flax_clm', np.nan) / rate:.2f}x"]
+            cells += [f"{rate * sizes['flops'] / sizes['peak']:.0%}", f"{timing.peak_bytes / 2**30:.1f}"]
+            print(f"| {' | '.join(cells)} | {timing.first_step_at - started_at:.1f} |", flush=True)
+    return rates
+
+
+def draw(results: dict[str, dict[str, float]], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 1.9 * len(results)), layout="constrained")
+    for axes, (name, rates) in zip(figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True):
+        shown = sorted((rates[each], each) for each in rates if each in ("flax_clm", *PEERS))
+        labels, colours = zip(
+            *((PEERS.get(each, each), "#aaa" if each in PEERS else "#1f77b4") for _, each in shown), strict=True
+        )
+        axes.bar_label(axes.barh(labels, [rate for rate, _ in shown], color=colours), fmt="{:,.0f}", padding=3)
+        axes.set(xticks=[], xmargin=0.12, title=f"Training tokens a second, {name} workload")
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "flax_clm"}):
+        figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=["flax_clm", "eager"])
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("workloads", nargs="+", help=f"names or patterns, of: {', '.join(WORKLOADS)}")
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=["flax_clm", "restarted", *PEERS])
+    parser.add_argument("--chart", type=Path, help="where to draw the rates")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        print(json.dumps(TRAINERS[args.trainers[0]](WORKLOADS[args.workloads[0]], args.child)))
+        job = {"prepare": prepare, **TRAINERS}[args.child[0]]
+        print(json.dumps(job(WORKLOADS[args.workloads[0]], Path(args.child[1]))))
         return
-    tokens = standard_library_tokens()
-    print("| Workload | Trainer | Tokens a second | flax_clm's lead | Peak GiB |\n|---|---|---|---|---|")
-    for name in args.workloads:
-        compare(name, args.trainers, tokens)
+    names = [name for pattern in args.workloads for name in fnmatch.filter(WORKLOADS, pattern) or [None]]
+    if None in names:
+        parser.error(f"the workloads are {', '.join(WORKLOADS)}")
+    print(
+        "| Workload | Trainer | Tokens a second | flax_clm's lead | MFU | Peak GiB | First step, s |"
+        + "\n"
+        + "|---" * 7
+        + "|"
+    )
+    results = {name: compare(name, args.trainers) for name in names}
+    if args.chart:
+        draw(results, args.chart)
 
 
 if __name__ == "__main__":

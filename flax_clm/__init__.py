@@ -21,6 +21,7 @@ _MODULES = {
     "sampling": ["generate", "generate_ids"],
     "loop": ["train"],
     "previewing": ["preview"],
+    "reporting.plots": ["LivePlot", "plot"],
     "sizing": ["dry_run"],
     "scoring": ["evaluate"],
     "optimizer": ["create_optimizer", "decay_mask_fn"],

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,12 +44,15 @@ OPTIMIZER = "opt_state.msgpack"
 _UNCOMMITTED = ".flax_clm-uncommitted.json"  # the state's name while files come or go; it lists them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Checkpoint:
     """A committed checkpoint, and what its `training_state.json` says."""
 
     path: Path
-    record: dict[str, Any] = dataclasses.field(repr=False)
+    record: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.path}, step {self.step})"
 
     @classmethod
     def read(cls, directory: str | os.PathLike) -> "Checkpoint":

@@ -4,16 +4,16 @@ import inspect
 import io
 import logging
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tqdm import tqdm
 
 from flax_clm import flags
 from flax_clm.arguments import ModelArguments
 from flax_clm.errors import ArgumentError, FlaxClmError, Interrupted
+from flax_clm.signals import handled_by
 from flax_clm.stopwatch import Stopwatch
 
 
@@ -71,12 +71,22 @@ def _generate(argv: list[str]) -> None:
     print(*shown, sep="\n\n-----\n\n")
 
 
+def _plot(argv: list[str]) -> None:
+    """Draw the loss, rate and speed of runs."""
+    options = flags.plot_parser().parse(argv)
+    from flax_clm.reporting.plots import plot
+
+    plot(*options["runs"], path=options["output"])
+    print(f"The plot is in {options['output']}")
+
+
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": _train,
     "preview": _preview,
     "export": _export,
     "push": _push,
     "generate": _generate,
+    "plot": _plot,
 }
 
 
@@ -107,8 +117,7 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-@contextmanager
-def _exiting_on_signals(at_once: bool) -> Iterator[None]:
+def _exiting_on_signals(at_once: bool) -> AbstractContextManager[None]:
     """Unwinding clears away half-written files. Training writes only under handlers of its own, so it can exit at once.
 
     That matters while libraries load: they swallow a KeyboardInterrupt, or report it as a broken install.
@@ -119,12 +128,7 @@ def _exiting_on_signals(at_once: bool) -> Iterator[None]:
             os._exit(128 + number)
         raise Interrupted(128 + number)
 
-    former = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in former.items():
-            signal.signal(number, handler)
+    return handled_by(handle)
 
 
 class _AboveProgressBars(logging.Handler):

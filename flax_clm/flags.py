@@ -6,6 +6,7 @@ That class isn't used because importing transformers would add a second or more 
 import argparse
 import dataclasses
 import difflib
+import functools
 import json
 import re
 from pathlib import Path
@@ -17,7 +18,11 @@ from flax_clm.arguments import DTYPES, DataTrainingArguments, ModelArguments, Tr
 from flax_clm.arguments.fields import flag_fields, takes_several, value_type
 from flax_clm.errors import ArgumentError, one_line
 
-ARGUMENT_CLASSES = (ModelArguments, DataTrainingArguments, TrainingArguments)
+_FIELDS = [field for each in (ModelArguments, DataTrainingArguments, TrainingArguments) for field in flag_fields(each)]
+_ABOUT_FLAGS = (
+    "Each flag is also a key of a JSON or YAML file given first, whose values flags override, and a field of an\n"
+    "argument class in Python. Switch one off with `--no_FLAG`, or with `--FLAG false`."
+)
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
@@ -27,7 +32,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         # An abbreviation would let a flag that we lack pass for one that we have.
-        super().__init__(allow_abbrev=False, **options)
+        formatter = functools.partial(argparse.HelpFormatter, max_help_position=40)
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
 
     def error(self, message: str) -> NoReturn:
         raise ArgumentError(f"{message[0].upper()}{message[1:]}. See --help.")
@@ -134,28 +140,53 @@ def generate_parser() -> Parser:
     return parser
 
 
+def plot_parser() -> Parser:
+    parser = Parser(prog="flax-clm plot", description="Draw the loss, the rate and the speed of one run or of several.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="A run's output folder.")
+    parser.add_argument("--output", "-o", default="plot.png", metavar="FILE", help="A .png, .svg or .pdf. [plot.png]")
+    return parser
+
+
 def training_parser(description: str = "Train or evaluate a causal language model.") -> Parser:
     parser = Parser(
         usage="%(prog)s [FILE.json | FILE.yaml] [FLAGS]",
-        description=f"{description} Flags override the file's values.",
-        epilog="Switch a flag off with --no_FLAG, or with --FLAG false.",
+        description=description,
+        epilog=_ABOUT_FLAGS.replace("`", ""),
         argument_default=argparse.SUPPRESS,
     )
-    for argument_class in ARGUMENT_CLASSES:
-        group = parser.add_argument_group(argument_class.__doc__)
-        for field in flag_fields(argument_class):
-            kind = value_type(field)
-            help = field.metadata["help"].replace("%", "%%")
-            if field.default not in (None, dataclasses.MISSING) and field.default is not False:
-                help += f" [{field.default}]"
-            if kind is bool:
-                group.add_argument(f"--{field.name}", type=boolean, nargs="?", const=True, metavar="BOOL", help=help)
-                group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
-            else:
-                metavar = "|".join(field.metadata.get("choices", ())) or {int: "N", float: "X", str: "TEXT"}[kind]
-                nargs = "+" if takes_several(field) else None
-                group.add_argument(f"--{field.name}", type=kind, nargs=nargs, metavar=metavar, help=help)
+    for field in _FIELDS:
+        if "heading" in field.metadata:
+            group = parser.add_argument_group(field.metadata["heading"])
+        help = field.metadata["help"].replace("%", "%%") + (f" [{field.default}]" if _shows_default(field) else "")
+        if (kind := value_type(field)) is bool:
+            group.add_argument(f"--{field.name}", type=boolean, nargs="?", const=True, metavar="BOOL", help=help)
+            group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
+        else:
+            nargs = "+" if takes_several(field) else None
+            group.add_argument(f"--{field.name}", type=kind, nargs=nargs, metavar=_placeholder(field), help=help)
     return parser
+
+
+def _shows_default(field: dataclasses.Field) -> bool:
+    return field.default not in (None, dataclasses.MISSING) and field.default is not False
+
+
+def _placeholder(field: dataclasses.Field) -> str:
+    return (
+        "|".join(field.metadata.get("choices", ())) or {int: "N", float: "X", str: "TEXT", bool: ""}[value_type(field)]
+    )
+
+
+def flags_page() -> str:
+    """docs/flags.md, which `python -m flax_clm.flags` prints."""
+    lines = ["# Flags", "", "<!-- Made from the argument classes by `python -m flax_clm.flags`. -->", "", _ABOUT_FLAGS]
+    for field in _FIELDS:
+        if "heading" in field.metadata:
+            lines += ["", f"## {field.metadata['heading']}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        usage = f"--{field.name} {_placeholder(field)}{'...' * takes_several(field)}".strip().replace("|", r"\|")
+        meaning = re.sub(r"--\w+", r"`\g<0>`", field.metadata["help"])
+        lines.append(f"| `{usage}` | {field.default if _shows_default(field) else ''} | {meaning} |")
+    return "\n".join(lines)
 
 
 AllArguments = tuple[ModelArguments, DataTrainingArguments, TrainingArguments]
@@ -208,8 +239,7 @@ def _read_arguments(path: Path, parser: Parser) -> dict[str, Any]:
     given = {str(name): value for name, value in values.items() if value is not None}
     switches = [f"--{name}" for name, value in given.items() if name.startswith("no_") and value is True]
     valued = {name: value for name, value in given.items() if not (name.startswith("no_") and isinstance(value, bool))}
-    fields = [field for each in ARGUMENT_CLASSES for field in flag_fields(each)]
-    structured = {field.name for field in fields if takes_several(field) or "convert" in field.metadata}
+    structured = {field.name for field in _FIELDS if takes_several(field) or "convert" in field.metadata}
     whole = {name: valued.pop(name) for name in structured if isinstance(valued.get(name), list | dict)}
     return parser.parse([f"--{name}={_as_text(name, value)}" for name, value in valued.items()] + switches) | whole
 
@@ -218,3 +248,7 @@ def _as_text(name: str, value: Any) -> str:
     if isinstance(value, dict | list):
         raise ArgumentError(f"{name} takes one value, not a {type(value).__name__}.")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+if __name__ == "__main__":
+    print(flags_page())

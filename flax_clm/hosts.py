@@ -23,6 +23,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from flax_clm.errors import FlaxClmError, Interrupted, TrainingError, one_line
+from flax_clm.signals import handled_by
 
 logger = logging.getLogger(__name__)
 
@@ -59,15 +60,11 @@ def _initialize(**options: Any) -> None:
     jax.config.update("jax_enable_preemption_service", False)
     logger.info("Waiting for all hosts to join at %s", options.get("coordinator_address", "process 0"))
     # Python's handlers can't run until the wait is over, and there is nothing to save yet. A notebook must live on.
-    can_die = threading.current_thread() is threading.main_thread() and "ipykernel" not in sys.modules
-    former = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM) if can_die}
-    try:
-        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
-    except (RuntimeError, ValueError) as error:
-        raise TrainingError(f"Can't join the other hosts: {one_line(error)}") from error
-    finally:
-        for number, handler in former.items():
-            signal.signal(number, handler)
+    with contextlib.nullcontext() if "ipykernel" in sys.modules else handled_by(signal.SIG_DFL):
+        try:
+            jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options)
+        except (RuntimeError, ValueError) as error:
+            raise TrainingError(f"Can't join the other hosts: {one_line(error)}") from error
 
 
 def check_alike() -> None:
@@ -91,12 +88,18 @@ def only_the_leader_logs() -> Iterator[None]:
     package.setLevel(level if is_leader() else logging.ERROR)
     try:
         yield
+    finally:
+        package.setLevel(level)
+
+
+@contextlib.contextmanager
+def explain_lost_host() -> Iterator[None]:
+    try:
+        yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if are_several() and any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE", "DEADLINE_EXCEEDED")):
             raise TrainingError(f"Lost another host, whose own log has the cause. ({one_line(error, 200)})") from error
         raise
-    finally:
-        package.setLevel(level)
 
 
 def exchange(value: Result) -> list[Result]:

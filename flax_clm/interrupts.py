@@ -1,9 +1,8 @@
 """SIGTERM and Ctrl-C as requests, which the run answers where it can save."""
 
 import signal
-import threading
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 from flax_clm import hosts
 from flax_clm.errors import Interrupted
@@ -15,18 +14,8 @@ class Interrupts:
     def __init__(self) -> None:
         self.received = 0  # the signal, on this host
         self._has_nothing_to_save = False
-        self._former: dict[int, Any] = {}
 
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._former = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._former.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def _handle(self, number: int, _frame: object) -> None:
+    def handle(self, number: int, _frame: object) -> None:
         is_second_ctrl_c = self.received == number == signal.SIGINT
         self.received = number
         if self._has_nothing_to_save or is_second_ctrl_c:

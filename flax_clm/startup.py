@@ -26,6 +26,7 @@ from flax_clm.parallel import Parallelism
 from flax_clm.plan import Plan
 from flax_clm.pretrained.model import PretrainedModel
 from flax_clm.reporting.trackers import check_installed
+from flax_clm.signals import handled_by
 from flax_clm.train_state import TrainState
 
 _DETERMINISTIC = "--xla_gpu_exclude_nondeterministic_ops=true"
@@ -50,7 +51,8 @@ def joined(
         raise ArgumentError(
             f"--deterministic must come before any other use of JAX. Restart, or set XLA_FLAGS={_DETERMINISTIC}."
         )
-    with Interrupts() as interrupts, hosts.only_the_leader_logs():
+    interrupts = Interrupts()
+    with handled_by(interrupts.handle), hosts.only_the_leader_logs(), hosts.explain_lost_host():
         hosts.check_alike()
         leaders, *others = hosts.exchange(model_args.public() | data_args.public() | args.public())
         for number, flags in enumerate(others, start=1):

@@ -153,3 +153,24 @@ def test_importing_starts_no_backend():
     program = "import flax_clm\nfor name in flax_clm.__all__: getattr(flax_clm, name)\n"
     program += "import jax\njax.config.update('jax_num_cpu_devices', 3)\nassert len(jax.devices('cpu')) == 3"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
+
+
+def test_training_twice_in_a_new_process_leaves_nothing_behind_and_prints_nothing(flags, tmp_path):
+    program = """
+import logging, signal, sys, threading
+import flax_clm
+from flax_clm.flags import parse_training_flags
+
+def traces():
+    loggers = [(each.level, each.handlers[:], each.propagate) for each in map(logging.getLogger, ("", "flax_clm"))]
+    return loggers, set(threading.enumerate()), list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
+
+before, arguments = traces(), parse_training_flags(sys.argv[1:])
+first, second = flax_clm.train(*arguments), flax_clm.train(*arguments)
+assert traces() == before, (traces(), before)
+assert first.history[-1] == second.history[-1]
+assert max(len(repr(each)) for each in (first, first.model, first.state, arguments[1])) < 200
+"""
+    argv = map(str, [*flags, "--do_eval", "--overwrite_output_dir"])
+    done = subprocess.run([sys.executable, "-c", program, *argv], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")

@@ -36,11 +36,11 @@ def _mixture_entries(value: Any) -> list[dict[str, Any]]:
     return list(value)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class DataTrainingArguments(Arguments):
-    """Data"""
+    """The training and the validation data."""
 
-    dataset_name: str | None = flag(None, "Hub name or folder of a dataset.")
+    dataset_name: str | None = flag(None, "Hub name or folder of a dataset.", heading="Data")
     dataset_config_name: str | None = flag(None, "Which of the dataset's configurations to use.")
     train_file: str | list[str] | None = flag(
         None, "Files, globs or folders of text, code, JSON, CSV, TSV, Parquet, Arrow, or token ids in .npy or .bin."

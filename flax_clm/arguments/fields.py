@@ -13,14 +13,14 @@ from flax_clm.errors import ArgumentError
 def flag(default: Any, help: str, **rules: Any) -> Any:
     """A field, with `rules` for its value: `at_least`, `at_most`, `below`, `choices`.
 
-    A `secret` is never shown or saved. `convert` takes a list or a mapping.
+    A `secret` is never shown or saved. `convert` takes a list or a mapping. A `heading` starts a section of the help.
     """
-    return dataclasses.field(default=default, repr=not rules.get("secret"), metadata={"help": help, **rules})
+    return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
 def python_only() -> Any:
     """A field that is no flag, and is neither checked nor saved."""
-    return dataclasses.field(default=None, repr=False, compare=False)
+    return dataclasses.field(default=None, compare=False)
 
 
 def flag_fields(arguments: Any) -> list[dataclasses.Field]:
@@ -77,6 +77,11 @@ class Arguments:
                 raise ArgumentError(f"--{field.name} must be at most {rules['at_most']}, not {value}.")
             if "choices" in rules and value not in rules["choices"]:
                 raise ArgumentError(f"--{field.name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+
+    def __repr__(self) -> str:
+        values = self.public()
+        shown = [name for name in self.changed() if name in values]
+        return f"{type(self).__name__}({', '.join(f'{name}={values[name]!r}' for name in shown)})"
 
     def changed(self) -> list[str]:
         """The fields that don't have their defaults."""

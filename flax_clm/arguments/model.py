@@ -19,11 +19,13 @@ def overrides_text(overrides: Any) -> str:
     return ",".join(f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in overrides.items())
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class ModelArguments(Arguments):
-    """Model and tokenizer"""
+    """The model and its tokenizer."""
 
-    model_name_or_path: str | None = flag(None, "Hub name or folder of the weights to start from.")
+    model_name_or_path: str | None = flag(
+        None, "Hub name or folder of the weights to start from.", heading="Model and tokenizer"
+    )
     model_revision: str | None = flag(None, "Branch, tag or commit of that Hub repository.")
     model_type: str | None = flag(None, "Family of a model to train from scratch, such as gpt2, gpt_neo or llama.")
     config_name: str | None = flag(None, "Hub name, folder or file of the config, if not the model's own.")

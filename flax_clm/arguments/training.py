@@ -1,4 +1,4 @@
-"""How a run trains, evaluates, saves and reports."""
+"""The flags of a run, apart from its model and its data."""
 
 import dataclasses
 import re
@@ -13,17 +13,28 @@ TRACKERS = ("tensorboard", "wandb")
 TASKS = ("hellaswag", "lambada")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class TrainingArguments(Arguments):
-    """Training"""
+    """How a run trains, evaluates, saves and reports."""
 
-    output_dir: str = flag(dataclasses.MISSING, "Folder for checkpoints, metrics and the finished model.")
-    overwrite_output_dir: bool = flag(False, "Start afresh, unless an unfinished run there has the same settings.")
-    resume_from_checkpoint: str | None = flag(None, "Continue from this checkpoint, even with changed settings.")
+    output_dir: str = flag(
+        dataclasses.MISSING, "Folder for checkpoints, metrics and the finished model.", heading="The run"
+    )
     do_train: bool = flag(False, "Train.")
     do_eval: bool = flag(False, "Evaluate on the validation data.")
-    per_device_train_batch_size: int = flag(8, "Rows that a device takes at once in training.", at_least=1)
-    per_device_eval_batch_size: int = flag(8, "Rows that a device takes at once in evaluation.", at_least=1)
+    overwrite_output_dir: bool = flag(False, "Start afresh, unless an unfinished run there has the same settings.")
+    resume_from_checkpoint: str | None = flag(None, "Continue from this checkpoint, even with changed settings.")
+    num_train_epochs: float = flag(3.0, "Passes over the data; may be a fraction.", at_least=0, below=10**6)
+    max_steps: int = flag(
+        -1, "Updates to make. If positive, it overrides --num_train_epochs.", at_least=-1, below=2**31
+    )
+    stop_steps: int | None = flag(None, "Save a checkpoint and stop at this step; the schedule stays.", at_least=1)
+    seed: int = flag(42, "Seed of the fresh weights, the order of the data and dropout.", at_least=0, below=2**32)
+    dry_run: bool = flag(False, "Compile the step, print its memory and the run's size, and stop.")
+
+    per_device_train_batch_size: int = flag(
+        8, "Rows that a device takes at once in training.", at_least=1, heading="The batch"
+    )
     gradient_accumulation_steps: int = flag(1, "Micro-batches in one update.", at_least=1)
     total_train_batch_size: int | None = flag(
         None, "Rows in one update on any number of devices; sets the accumulation.", at_least=1
@@ -32,16 +43,20 @@ class TrainingArguments(Arguments):
     batch_size_rampup_steps: int = flag(
         0, "Updates over which the number of micro-batches rises to the full one.", at_least=0, below=10**6
     )
-    reduce_loss: str = flag("mean", "Over all the targets of an update.", choices=("mean", "sum"))
-    fsdp: bool = flag(False, "Shard the weights, gradients and optimizer state over the devices.")
-    gradient_checkpointing: bool = flag(False, "Recompute each layer in the backward pass, to save memory.")
     dataloader_drop_last: bool = flag(False, "Drop an incomplete last training block and batch; don't pad them.")
+    reduce_loss: str = flag("mean", "Over all the targets of an update.", choices=("mean", "sum"))
+
     optim: str = flag(
-        "adamw", "muon is for the layers' matrices, with AdamW for the rest.", choices=("adamw", "adafactor", "muon")
+        "adamw",
+        "muon is for the layers' matrices, with AdamW for the rest.",
+        choices=("adamw", "adafactor", "muon"),
+        heading="Optimizer and schedule",
     )
     adafactor: bool = flag(False, "The same as --optim adafactor.")
     learning_rate: float = flag(5e-5, "The rate at the end of the warm-up.", at_least=0)
     lr_scheduler_type: str = flag("linear", "What the rate does after the warm-up.", choices=SCHEDULES)
+    warmup_steps: int = flag(0, "Updates over which the rate rises from 0.", at_least=0, below=2**31)
+    warmup_ratio: float = flag(0.0, "The same as a share of the run.", at_least=0, at_most=1)
     final_lr_ratio: float = flag(0.0, "The share of the rate that it decays to.", at_least=0, at_most=1)
     lr_decay_steps: int | None = flag(None, "Of warmup_stable_decay. By default a tenth of the run.", at_least=1)
     weight_decay: float = flag(0.0, "Weights shrink by this times the rate, except biases and norms.", at_least=0)
@@ -49,23 +64,10 @@ class TrainingArguments(Arguments):
     adam_beta2: float = flag(0.999, "Decay of AdamW's second moment.", at_least=0, below=1)
     adam_epsilon: float = flag(1e-8, "Added to AdamW's denominator.", at_least=1e-37)
     max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 for no clipping.", at_least=0)
-    num_train_epochs: float = flag(3.0, "Passes over the data; may be a fraction.", at_least=0, below=10**6)
-    max_steps: int = flag(
-        -1, "Updates to make. If positive, it overrides --num_train_epochs.", at_least=-1, below=2**31
+
+    per_device_eval_batch_size: int = flag(
+        8, "Rows that a device takes at once in evaluation.", at_least=1, heading="Evaluation"
     )
-    warmup_steps: int = flag(0, "Updates over which the rate rises from 0.", at_least=0, below=2**31)
-    warmup_ratio: float = flag(0.0, "The same as a share of the run.", at_least=0, at_most=1)
-    stop_steps: int | None = flag(None, "Save a checkpoint and stop at this step; the schedule stays.", at_least=1)
-    logging_steps: int = flag(500, "Updates between records of the training loss.", at_least=1)
-    report_to: str | list[str] = flag(
-        "tensorboard", "tensorboard, wandb, both or none. metrics.jsonl is always written."
-    )
-    run_name: str | None = flag(None, "The run's name in the trackers. By default the output folder's.")
-    add_seed_and_date_to_run_name: bool = flag(False, "Add the seed, and the time of the run's first start.")
-    peak_tflops: float | None = flag(
-        None, "Of one device, for MFU. Known for TPUs, A100, H100 and H200.", at_least=1e-9
-    )
-    profile_steps: int | list[int] | None = flag(None, "The first and the last step of a JAX profile.")
     eval_steps: int | None = flag(
         None, "Updates between evaluations; by default an epoch. There is always one at the end.", at_least=1
     )
@@ -77,23 +79,41 @@ class TrainingArguments(Arguments):
     early_stopping_patience: int | None = flag(
         None, "Finish after this many evaluations in a row without a lower eval_loss.", at_least=1
     )
-    save_strategy: str = flag("steps", "When to save checkpoints.", choices=("steps", "epoch", "no"))
+
+    save_strategy: str = flag(
+        "steps", "When to save checkpoints.", choices=("steps", "epoch", "no"), heading="Checkpoints"
+    )
     save_steps: int = flag(500, "Updates between checkpoints. There is always one at the end.", at_least=1)
     save_minutes: float = flag(30.0, "Also save after this long without a checkpoint; 0 for never.", at_least=0)
     save_total_limit: int | None = flag(None, "Keep only this many of the newest checkpoints.", at_least=0)
-    clean_checkpoints_at_end: bool = flag(False, "Delete the checkpoints once the finished model is written.")
     save_optimizer: bool = flag(True, "Put the optimizer's state in checkpoints, which exact resuming needs.")
-    seed: int = flag(42, "Seed of the fresh weights, the order of the data and dropout.", at_least=0, below=2**32)
+    clean_checkpoints_at_end: bool = flag(False, "Delete the checkpoints once the finished model is written.")
+
+    logging_steps: int = flag(500, "Updates between records of the training loss.", at_least=1, heading="Reports")
+    report_to: str | list[str] = flag(
+        "tensorboard", "tensorboard, wandb, both or none. metrics.jsonl is always written."
+    )
+    run_name: str | None = flag(None, "The run's name in the trackers. By default the output folder's.")
+    add_seed_and_date_to_run_name: bool = flag(False, "Add the seed, and the time of the run's first start.")
+    peak_tflops: float | None = flag(
+        None, "Of one device, for MFU. Known for TPUs, A100, H100 and H200.", at_least=1e-9
+    )
+    profile_steps: int | list[int] | None = flag(None, "The first and the last step of a JAX profile.")
+
+    fsdp: bool = flag(
+        False, "Shard the weights, gradients and optimizer state over the devices.", heading="Devices and hosts"
+    )
+    gradient_checkpointing: bool = flag(False, "Recompute each layer in the backward pass, to save memory.")
     bf16: bool = flag(False, "The same as --dtype bfloat16.")
     fp16: bool = flag(False, "The same as --dtype float16.")
     deterministic: bool = flag(False, "Make runs on a GPU bit-identical, as those on a CPU are. It costs speed.")
-    dry_run: bool = flag(False, "Compile the step, print its memory and the run's size, and stop.")
     coordinator_address: str | None = flag(
         None, "HOST:PORT of process 0, for several hosts outside TPU pods and Slurm."
     )
     num_processes: int | None = flag(None, "How many processes join that address.", at_least=1)
     process_id: int | None = flag(None, "Which of them this is, from 0.", at_least=0)
-    push_to_hub: bool = flag(False, "Push the model to the Hub at each save and at the end.")
+
+    push_to_hub: bool = flag(False, "Push the model to the Hub at each save and at the end.", heading="The Hub")
     hub_model_id: str | None = flag(None, "The repository to push to. By default the output folder's name.")
     hub_revision: str | None = flag(None, "The branch to push to.")
     hub_token: str | None = flag(

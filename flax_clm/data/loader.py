@@ -168,6 +168,11 @@ class DataLoader:
         batch, self.last_size, self.position, self.epoch = self._queue.popleft().result()
         return batch
 
+    def __repr__(self) -> str:
+        return (
+            f"DataLoader({self._order.batch_size} rows of {self._corpus.size} tokens, {self.rows_consumed:,} consumed)"
+        )
+
     def __iter__(self) -> Self:
         return self
 
