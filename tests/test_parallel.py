@@ -46,7 +46,7 @@ def test_fsdp_gives_one_devices_loss_and_unclipped_gradient_norm(on_eight_device
     np.testing.assert_allclose(on_eight_devices[layout], on_eight_devices["one_device"], rtol=1e-5)
 
 
-def test_the_flash_kernel_drops_what_plain_attention_drops_on_every_shard(on_eight_devices):
+def test_the_flash_kernel_drops_what_tiled_attention_drops_on_every_shard(on_eight_devices):
     np.testing.assert_allclose(*on_eight_devices["dropout"], rtol=1e-5)
     assert on_eight_devices["dropout"][0] != pytest.approx(on_eight_devices["fsdp"], 1e-4)
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from tqdm.auto import tqdm
 
+from flax_clm.bars import progress_bar
 from flax_clm.data.encoding import Encoded, Encoder
 from flax_clm.data.reading.objects import IterableRows
 from flax_clm.data.sources import Source, mixed_kinds
@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 _VERSION = 2  # raise it when the same files and options would give other tokens
 _TOKENS, _ENDS, _TRAINED, _PROGRESS = "tokens.bin", "document_ends.bin", "trained.bin", "progress.json"
 _COMMIT_SECONDS = 2
-_LOG_SECONDS = 30
 
 
 @dataclass
@@ -129,7 +128,8 @@ class TokenCache:
             files = {name: stack.enter_context((self._folder / name).open("ab", 0)) for name in self._sizes()}
             for file_name, size in self._sizes().items():
                 files[file_name].truncate(size)
-            bar = stack.enter_context(_progress_bar(name, progress.tokens))
+            counting: dict[str, Any] = {"initial": progress.tokens, "unit": " tokens", "unit_scale": True}
+            bar = stack.enter_context(progress_bar(f"Tokenising {name}", delay=1, **counting))
             batches = stack.enter_context(closing(self._encoder.encode(self._source.chunks, progress.bookmark)))
             commit, committed_at = functools.partial(self._commit_files, files), time.monotonic()
             for batch in batches:
@@ -176,20 +176,3 @@ class TokenCache:
             raise DataError(f"The tokenizer turns all of {name} into nothing. Name another with --tokenizer_name.")
         ids = ArrayFile(str(self._folder / _TOKENS), np.dtype(encoder.dtype), 0, progress.tokens)
         progress.checksum = scan(ids, 0, len(ids))[0]
-
-
-class _LoggedLines:
-    def write(self, text: str) -> None:
-        if text.strip():
-            logger.info("%s", text.strip())
-
-    def flush(self) -> None:
-        pass
-
-
-def _progress_bar(name: str, done: int) -> tqdm:
-    """In a log file, where a bar can't be redrawn, it is a line every half minute."""
-    options: dict[str, Any] = {"desc": f"Tokenising {name}", "initial": done, "unit": " tokens", "unit_scale": True}
-    bar = tqdm(**options, delay=1, disable=None)
-    logged: dict[str, Any] = dict.fromkeys(("delay", "mininterval", "maxinterval"), _LOG_SECONDS)
-    return tqdm(**options, **logged, file=_LoggedLines()) if bar.disable else bar

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from flax_clm import hosts
+from flax_clm.bars import progress_bar
 from flax_clm.data.blocks import Blocks, as_batch
 from flax_clm.data.corpus import Corpus
 from flax_clm.data.loader import BatchOrder, DataLoader
@@ -35,7 +35,7 @@ class CutShortError(Exception):
 def run_batches(step: Any, batches: Iterable[Any], count: int, is_interrupted: Callable[[], object]) -> Iterator[Any]:
     """What `step` gives for each batch, on the host."""
     batches = iter(batches)
-    with tqdm(None, "Evaluating", count, leave=False, delay=1, disable=None if hosts.is_leader() else True) as bar:
+    with progress_bar("Evaluating", hosts.is_leader(), delay=1, total=count, leave=False) as bar:
         while some := list(itertools.islice(batches, _BATCHES_BETWEEN_CHECKS)):
             yield from jax.device_get(list(map(step, some)))
             bar.update(len(some))

@@ -132,7 +132,7 @@ class Layer(nn.Module):
             is_dropped = key is not None and self.layer.attention.dropout
             keys = jax.random.bits(key, (rows[0], config.heads, 2)) if is_dropped else None  # type: ignore[arg-type]
             arrays = (q, k, v, positions if self.is_packed else None, keys)
-            mixed = mix(*arrays) if self.kernel == "plain" else on_own_rows(mix, *arrays)
+            mixed = on_own_rows(mix, *arrays)
         else:
             slots, queries = jnp.arange(cursor.capacity), cursor.slot + jnp.arange(rows[1])[:, None]
             distance = jnp.where(slots >= cursor.padding[:, None, None], queries - slots, -1)

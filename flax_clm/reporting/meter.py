@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from flax_clm import hosts
+from flax_clm.bars import progress_bar
 from flax_clm.data.loader import BatchSize
 from flax_clm.errors import TrainingError
-from flax_clm.reporting.progress import ProgressBar
 from flax_clm.reporting.records import Record
 
 # The devices always have this many steps queued, so they never wait for the host. More would delay the answer to an
@@ -82,7 +83,7 @@ class Meter:
         self._latest: tuple[dict[str, float], Step] | None = None
         self._watcher = ThreadPoolExecutor(1, "flax_clm-meter")
         self._clock = time.perf_counter()
-        self._bar = ProgressBar(step, workload.total_steps)
+        self._bar: Any = None
 
     def counters(self) -> dict[str, Any]:
         return {"run": dict(vars(self.run)), "period": dict(vars(self.period))}
@@ -116,10 +117,26 @@ class Meter:
         counters = Counters(loss_sum, int(metrics["targets"]), 1, *step.size, seconds, step.waiting_seconds)
         self.run.add(counters)
         self.period.add(counters)
-        self._bar.advance(f"loss {metrics['loss']:.3f}, {self.period.per_second(self.period.tokens):,.0f} tokens/s")
+        self._advance_bar(f"loss {metrics['loss']:.3f}, {self.period.per_second(self.period.tokens):,.0f} tokens/s")
         self._latest = metrics, step
         if step.is_recorded:
             self.end_period()
+
+    def _advance_bar(self, status: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update()
+            return
+        # Started after the first step, so that compiling doesn't count towards the time left.
+        self._bar = progress_bar(
+            "Training",
+            hosts.is_leader(),
+            initial=self._step,
+            total=self._workload.total_steps,
+            postfix=status,
+            smoothing=0,  # finished steps are seen in bursts
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
+        )
 
     def end_period(self) -> None:
         if self._latest and self.period.steps:
@@ -178,7 +195,8 @@ class Meter:
 
     def close(self) -> None:
         self._watcher.shutdown(cancel_futures=True)
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
 
 
 def _peak_memory() -> int:

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flax_clm.ops.attention import AttentionSpec, choose_kernel
+from flax_clm.ops.attention import AttentionSpec, attention, choose_kernel
 from flax_clm.ops.attention.flash import flash_attention
 from flax_clm.ops.attention.libraries import cudnn_attention, splash_attention
 from flax_clm.ops.attention.plain import plain_attention
+from flax_clm.ops.attention.tiled import tiled_attention
 
 
 def by_formula(q, k, v, spec):
@@ -39,7 +40,7 @@ def assert_same_function(first, second, spec, length, head_dim=8):
 SPECS = [AttentionSpec(0.125), AttentionSpec(0.3, window=4), AttentionSpec(0.2, window=200, softcap=2.0)]
 
 
-@pytest.mark.parametrize(("spec", "length"), list(zip(SPECS, [300, 600, 2200], strict=True)))
+@pytest.mark.parametrize(("spec", "length"), list(zip(SPECS, [300, 600, 1100], strict=True)))
 def test_plain_matches_the_formula_across_query_blocks(spec, length):
     assert_same_function(plain_attention, by_formula, spec, length)
 
@@ -57,9 +58,10 @@ def test_splash_matches_plain_forward_and_backward(spec, length):
         (AttentionSpec(0.2, window=130, softcap=2.0, alibi=True, dropout=0.1), 640),
     ],
 )
-def test_flash_matches_plain_and_drops_the_same_weights(spec, length):
+@pytest.mark.parametrize("form", [functools.partial(flash_attention, interpret=True), tiled_attention])
+def test_flash_matches_plain_and_drops_the_same_weights(form, spec, length):
     keys = jax.random.bits(jax.random.PRNGKey(0), (2, 4, 2)) if spec.dropout else None
-    forms = (functools.partial(flash_attention, interpret=True), plain_attention)
+    forms = (form, plain_attention)
     assert_same_function(*(functools.partial(form, keys=keys) for form in forms), spec, length, 64)
 
 
@@ -80,7 +82,7 @@ def test_dropout_zeroes_its_share_of_each_heads_weights_and_scales_the_rest():
 def test_plain_memory_grows_linearly():
     def temporary_bytes(length):
         x = jax.ShapeDtypeStruct((1, length, 4, 16), np.float32)
-        gradient = jax.grad(lambda *qkv: plain_attention(*qkv, SPECS[0]).sum(), (0, 1, 2))
+        gradient = jax.grad(lambda *qkv: attention(*qkv, spec=SPECS[0], kernel="plain").sum(), (0, 1, 2))
         return jax.jit(gradient).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16_384) < 4.5 * temporary_bytes(4096)
@@ -94,7 +96,8 @@ def test_the_cudnn_call_describes_the_same_function(spec):
 @pytest.mark.parametrize(
     ("form", "spec", "length"),
     [
-        (plain_attention, SPECS[2], 1100),
+        (plain_attention, SPECS[2], 300),
+        (tiled_attention, SPECS[2], 1100),
         (functools.partial(splash_attention, interpret=True), SPECS[1], 200),
         (functools.partial(flash_attention, interpret=True), SPECS[0], 300),
         (functools.partial(cudnn_attention, implementation="xla"), SPECS[1], 41),
@@ -129,7 +132,7 @@ def test_cudnn_matches_plain(spec, positions):
 @pytest.mark.parametrize(
     ("options", "dtype", "head_dim", "hardware", "kernel", "reason"),
     [
-        ({}, "float32", 64, ("cpu",), "plain", "CPU"),
+        ({}, "float32", 64, ("cpu",), "tiled", "CPU"),
         ({"window": 8, "softcap": 50.0}, "bfloat16", 64, ("tpu",), "splash", "TPU"),
         ({"dropout": 0.1}, "bfloat16", 64, ("tpu",), "flash", "dropout"),
         ({"alibi": True}, "bfloat16", 64, ("tpu",), "flash", "ALiBi"),

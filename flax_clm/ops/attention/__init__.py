@@ -14,10 +14,13 @@ from jax.typing import DTypeLike
 
 from flax_clm.ops.attention.libraries import cudnn_attention, splash_attention
 from flax_clm.ops.attention.plain import AttentionSpec, attend, plain_attention
+from flax_clm.ops.attention.tiled import tiled_attention
 
 __all__ = ["AttentionSpec", "Kernel", "attend", "attention", "choose_kernel"]
 
-Kernel = Literal["plain", "splash", "flash", "cudnn"]
+Kernel = Literal["plain", "tiled", "splash", "flash", "cudnn"]
+
+_LONGEST_PLAIN = 2048  # its memory grows with the square of the length
 
 
 def choose_kernel(
@@ -35,6 +38,8 @@ def choose_kernel(
         if spec.dropout or spec.alibi:
             return "flash", f"splash attention has no {'dropout' if spec.dropout else 'ALiBi'}"
         return "splash", "it supports this model on a TPU"
+    if platform == "cpu":
+        return "tiled", "that keeps the scores in the CPU's cache"
     if cuda_capability is None:
         return "plain", f"there is no fused kernel for this {platform.upper()}"
     if spec.dropout:
@@ -66,8 +71,10 @@ def attention(
     kernel: Kernel,
 ) -> jax.Array:
     """[B,T,N,H] queries on [B,T,K,H] keys and values."""
-    if kernel == "plain":
+    if kernel == "plain" and q.shape[1] <= _LONGEST_PLAIN:
         return plain_attention(q, k, v, spec, positions, keys)
+    if kernel in ("plain", "tiled"):
+        return tiled_attention(q, k, v, spec, positions, keys)
     if kernel == "flash":
         from flax_clm.ops.attention.flash import flash_attention  # Pallas takes a while to import
 

@@ -1,7 +1,6 @@
 """Flash attention in Pallas for TPUs, for what splash attention lacks: dropout that follows a key, and ALiBi.
 
-A tile of scores is made from a block of queries and a block of keys, used, and dropped; the backward pass makes it
-again. Tiles that causality or the window hides are neither fetched nor computed. Arrays are heads first: [B,N,T,H].
+Tiles that causality or the window hides are neither fetched nor computed. Arrays are heads first: [B,N,T,H].
 """
 
 import functools
@@ -15,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from flax_clm.ops.attention.libraries import TPU_LANES
-from flax_clm.ops.attention.plain import HIDDEN, AttentionSpec, alibi_slopes, keeps, padded_to, scores
+from flax_clm.ops.attention.plain import AttentionSpec, alibi_slopes, padded_to
+from flax_clm.ops.attention.tiles import Sums, Tile, product
 
 _LARGEST_BLOCK = 512
 
@@ -30,12 +30,6 @@ class _Static(NamedTuple):
     def reach(self) -> int:
         """How many blocks back a query can see."""
         return math.ceil((self.spec.window - 1) / self.block) if self.spec.window else 2**20
-
-
-class _Tile(NamedTuple):
-    products: jax.Array
-    scores: jax.Array
-    drop: Callable[[jax.Array], jax.Array]
 
 
 def flash_attention(
@@ -58,12 +52,6 @@ def flash_attention(
     return _flash(static, extras, q, k, v).swapaxes(1, 2)[:, :length]
 
 
-def _product(left: jax.Array, right: jax.Array, right_axis: int = 0) -> jax.Array:
-    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
-    axes = (((1,), (right_axis,)), ((), ()))
-    return jax.lax.dot_general(left.astype(right.dtype), right, axes, precision, preferred_element_type=jnp.float32)
-
-
 def _call(
     name: str,
     static: _Static,
@@ -79,7 +67,7 @@ def _call(
     `inputs` are k, v, q and further arrays by query. `sums` are the widths of float32 blocks that last for that long.
     `hooks` start them, add a tile to them, and write the outputs from them.
     """
-    (words, slopes, positions), block, spec = extras, static.block, static.spec
+    (words, slopes, positions), block = extras, static.block
     batch, heads, length, _ = inputs[2].shape
     group, blocks = heads // inputs[0].shape[1], length // block
     start, add, finish = hooks
@@ -105,19 +93,12 @@ def _call(
                 first * block + jax.lax.broadcasted_iota(jnp.int32, (block, block), axis)
                 for axis, first in enumerate((inner, outer) if by_keys else (outer, inner))
             )
-            distance = jnp.where(queries - keys <= positions[...], queries - keys, -1)
             k, v, q, *more = (ref[...] for ref in given)
-            products, factors = _product(q, k, 1), None
+            key = None
             if static.has_dropout:
                 at = 2 * (row * heads + head)
-                key = (jnp.full((block, block), words[at + word]).astype(jnp.uint32) for word in range(2))
-                factors = jnp.where(keeps(next(key), next(key), queries, keys, spec), 1 / (1 - spec.dropout), 0.0)
-            tile = _Tile(
-                products,
-                scores(products, distance, slopes[head], spec),
-                lambda x: x if factors is None else x * factors,
-            )
-            add(tile, k, v, q, *more, *kept)
+                key = [jnp.full((block, block), words[at + word]).astype(jnp.uint32) for word in range(2)]
+            add(Tile(q, k, queries, keys, positions[...], slopes[head], key, static.spec), k, v, q, *more, *kept)
 
         pl.when(inner == blocks - 1)(lambda: finish(*written, *kept))
 
@@ -138,30 +119,28 @@ def _call(
     return call(words, slopes, positions, *inputs)
 
 
+def _store(refs: Any, values: Any) -> None:
+    for ref, value in zip(refs, values, strict=True):
+        ref[...] = value.astype(ref.dtype)
+
+
 def _zero(*sums: Any) -> None:
-    for each in sums:
-        each[...] = jnp.zeros(each.shape, each.dtype)
+    _store(sums, [jnp.zeros(each.shape) for each in sums])
 
 
 def _write(*refs: Any) -> None:
-    for output, total in zip(refs[: len(refs) // 2], refs[len(refs) // 2 :], strict=True):
-        output[...] = total[...].astype(output.dtype)
+    _store(refs[: len(refs) // 2], [total[...] for total in refs[len(refs) // 2 :]])
 
 
 def _forward(static: _Static, extras: tuple, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple]:
-    def start(top: Any, total: Any, mixed: Any) -> None:
-        top[...] = jnp.full(top.shape, HIDDEN, top.dtype)
-        _zero(total, mixed)
+    def start(*sums: Any) -> None:
+        _store(sums, Sums.empty(sums[-1].shape))
 
-    # What a query gathers before its first visible key is scaled to nothing once that key comes.
-    def add(tile: _Tile, _k: Any, v: jax.Array, _q: Any, top: Any, total: Any, mixed: Any) -> None:
-        new_top = jnp.maximum(top[...], tile.scores.max(axis=1, keepdims=True))
-        odds, rescale = jnp.exp(tile.scores - new_top), jnp.exp(top[...] - new_top)
-        top[...], total[...] = new_top, rescale * total[...] + odds.sum(axis=1, keepdims=True)
-        mixed[...] = rescale * mixed[...] + _product(tile.drop(odds), v)
+    def add(tile: Tile, _k: Any, v: jax.Array, _q: Any, *sums: Any) -> None:
+        _store(sums, tile.added_to(Sums(*(each[...] for each in sums)), v))
 
-    def finish(out: Any, log_total: Any, top: Any, total: Any, mixed: Any) -> None:
-        out[...], log_total[...] = (mixed[...] / total[...]).astype(out.dtype), top[...] + jnp.log(total[...])
+    def finish(out: Any, log_total: Any, *sums: Any) -> None:
+        _store((out, log_total), Sums(*(each[...] for each in sums)).result())
 
     outputs = [jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((*q.shape[:3], 1), jnp.float32)]
     out, log_total = _call(
@@ -172,28 +151,19 @@ def _forward(static: _Static, extras: tuple, q: jax.Array, k: jax.Array, v: jax.
 
 def _backward(static: _Static, saved: tuple, d_out: jax.Array) -> tuple:
     extras, q, k, v, out, log_total = saved
-    spec, head_dim = static.spec, q.shape[-1]
+    head_dim = q.shape[-1]
     expected = (d_out.astype(jnp.float32) * out).sum(axis=-1, keepdims=True)
     inputs = (k, v, q, d_out, log_total[..., None], expected)
 
-    def weights_and_gradient(
-        tile: _Tile, v: Any, d_out: Any, log_total: Any, expected: Any
-    ) -> tuple[jax.Array, jax.Array]:
-        weights = jnp.exp(tile.scores - log_total)
-        d_products = weights * (tile.drop(_product(d_out, v, 1)) - expected) * spec.scale
-        if spec.softcap:
-            d_products *= 1 - jnp.square(jnp.tanh(tile.products * (spec.scale / spec.softcap)))
-        return tile.drop(weights), d_products
+    def add_to_queries(tile: Tile, k: Any, v: Any, _q: Any, *rest: Any) -> None:
+        *by_query, d_q = rest
+        d_q[...] += product(tile.gradients(v, *by_query)[1], k, k.dtype)
 
-    def add_to_queries(
-        tile: _Tile, k: Any, v: Any, _q: Any, d_out: Any, log_total: Any, expected: Any, d_q: Any
-    ) -> None:
-        d_q[...] += _product(weights_and_gradient(tile, v, d_out, log_total, expected)[1], k)
-
-    def add_to_keys(tile: _Tile, _k: Any, v: Any, q: Any, d_out: Any, *rest: Any) -> None:
-        weights, d_products = weights_and_gradient(tile, v, d_out, *rest[:2])
-        rest[2][...] += _product(d_products.T, q)
-        rest[3][...] += _product(weights.T, d_out)
+    def add_to_keys(tile: Tile, _k: Any, v: Any, q: Any, *rest: Any) -> None:
+        d_out, log_total, expected, d_k, d_v = rest
+        weights, d_products = tile.gradients(v, d_out, log_total, expected)
+        d_k[...] += product(d_products.T, q, q.dtype)
+        d_v[...] += product(weights.T, d_out, q.dtype)
 
     like_q = jax.ShapeDtypeStruct(q.shape, q.dtype)
     (d_q,) = _call("flash_dq", static, extras, inputs, [like_q], [head_dim], (_zero, add_to_queries, _write), False)

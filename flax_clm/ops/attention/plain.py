@@ -1,4 +1,4 @@
-"""Attention in plain XLA, which is the definition. It works through blocks of queries, in linear memory."""
+"""Attention in plain XLA, which is the definition. It works through a few blocks of queries."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from flax_clm.ops.dropout import is_kept
 from flax_clm.ops.matmul import einsum
 
 _QUERY_BLOCK = 256
-_MOST_SPANS = 8  # each is compiled on its own
 HIDDEN = -1e30  # the score of a key that can't be seen
 
 
@@ -33,38 +32,23 @@ def plain_attention(
     positions: jax.Array | None = None,
     keys: jax.Array | None = None,
 ) -> jax.Array:
-    """Each span of queries takes just the keys that it can see, which skips up to half the work."""
-    length = q.shape[1]
-    size = math.ceil(length / (_MOST_SPANS * _QUERY_BLOCK)) * _QUERY_BLOCK
+    """Each block takes just the keys that it can see, which skips up to half the work. Each is compiled on its own."""
 
-    def attend_block(q: jax.Array, k: jax.Array, v: jax.Array, own: Any, start: Any, first: Any) -> jax.Array:
+    def attend_block(q: jax.Array, k: jax.Array, v: jax.Array, start: int, first: int) -> jax.Array:
         queries, seen = start + jnp.arange(q.shape[1]), first + jnp.arange(k.shape[1])
-        kept = (
-            None
-            if keys is None
-            else keeps(keys[..., None, None, 0], keys[..., None, None, 1], queries[:, None], seen, spec)
-        )
+        own = None if positions is None else positions[:, start : start + q.shape[1]]
+        words = None if keys is None else jnp.moveaxis(keys, -1, 0)[..., None, None]
+        kept = None if words is None else keeps(words[0], words[1], queries[:, None], seen, spec)
         return attend(q, k, v, distances(queries, seen, own), spec, kept)
 
-    if length > 4 * _QUERY_BLOCK:
+    if q.shape[1] > 4 * _QUERY_BLOCK:
         # Kept for the backward pass, the probabilities of every layer would outgrow all else.
-        attend_block = jax.checkpoint(attend_block)
-
-    def attend_span(start: int) -> jax.Array:
-        stop = min(start + size, length)
-        first = max(0, start - spec.window + 1) if spec.window else 0
-        seen = (k[:, first:stop], v[:, first:stop])
-        own = (q[:, start:stop], None if positions is None else positions[:, start:stop])
-        if stop - start <= _QUERY_BLOCK:
-            return attend_block(own[0], *seen, own[1], start, first)
-        starts = np.arange(start, stop, _QUERY_BLOCK)
-        blocks = jax.tree.map(
-            lambda x: jnp.stack(jnp.split(padded_to(x, len(starts) * _QUERY_BLOCK), len(starts), 1)), own
-        )
-        mixed = jax.lax.map(lambda each: attend_block(each[0], *seen, each[1], each[2], first), (*blocks, starts))
-        return jnp.concatenate(mixed, axis=1)[:, : stop - start]
-
-    return jnp.concatenate([attend_span(start) for start in range(0, length, size)], axis=1)
+        attend_block = jax.checkpoint(attend_block, static_argnums=(3, 4))
+    blocks = []
+    for start in range(0, q.shape[1], _QUERY_BLOCK):
+        first, stop = max(0, start - spec.window + 1) if spec.window else 0, start + _QUERY_BLOCK
+        blocks.append(attend_block(q[:, start:stop], k[:, first:stop], v[:, first:stop], start, first))
+    return jnp.concatenate(blocks, axis=1)
 
 
 def distances(queries: jax.Array, keys: jax.Array, positions: jax.Array | None) -> jax.Array:
