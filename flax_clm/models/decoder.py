@@ -22,7 +22,7 @@ from flax_clm.models.positions import rotate, sinusoids
 from flax_clm.ops.attention import Kernel, attend, attention, choose_kernel
 from flax_clm.ops.dropout import dropout
 from flax_clm.ops.loss import Head, head_logits
-from flax_clm.ops.matmul import einsum
+from flax_clm.ops.matmul import project
 from flax_clm.parallel import Hardware, by_rows, local_hardware, on_own_rows, with_whole_weight
 
 Params = dict[str, Any]
@@ -45,7 +45,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.features))
-        product = functools.partial(einsum, "BTD,DF->BTF", out_dtype=self.out_dtype)
+        product = functools.partial(project, out_dtype=self.out_dtype)
         y = with_whole_weight(product, x, kernel.astype(x.dtype))
         if self.has_variable("params", "lora_a"):
             down, up = (self.variables["params"][name].astype(x.dtype) for name in ("lora_a", "lora_b"))
@@ -114,12 +114,12 @@ class Layer(nn.Module):
             config.qkv_bias and self.layer.rotary and x.dtype != jnp.float32 and not self.layer.attention.softcap
         )
 
-        def project(name: str, heads: int, out_dtype: DTypeLike | None = None) -> jax.Array:
+        def heads_of(name: str, heads: int, out_dtype: DTypeLike | None = None) -> jax.Array:
             flat = Dense(heads * config.head_dim, config.qkv_bias, config.init_std, out_dtype, name=name)(x)
             return flat.reshape(*rows, heads, config.head_dim)
 
-        q, v = project("q", config.heads), project("v", config.kv_heads)
-        k = project("k", config.kv_heads, jnp.float32 if centre_keys else None)
+        q, v = heads_of("q", config.heads), heads_of("v", config.kv_heads)
+        k = heads_of("k", config.kv_heads, jnp.float32 if centre_keys else None)
         if config.qk_norm:
             q, k = Norm(config, name="q_norm")(q), Norm(config, name="k_norm")(k)
         if self.layer.rotary:
