@@ -260,5 +260,7 @@ def init_params(config: DecoderConfig, key: jax.Array) -> Params:
     return decoder.init(key, jnp.zeros((1, 1), jnp.int32), method=Decoder.hidden_states)["params"]
 
 
+@functools.lru_cache(maxsize=8)
 def param_shapes(config: DecoderConfig) -> Params:
+    """Callers share the result, and must not change it."""
     return jax.eval_shape(lambda: init_params(config, jax.random.PRNGKey(0)))

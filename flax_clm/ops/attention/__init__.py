@@ -6,6 +6,7 @@ how far back it may look. Dropout takes `keys`, [B,N,2]: a raw key for each row 
 Shapes: B batch, T queries, S keys, N query heads, K key heads, G = N / K, H head size.
 """
 
+import functools
 from typing import Literal
 
 import jax
@@ -60,6 +61,7 @@ def choose_kernel(
     return "cudnn", "it supports this model on this GPU"
 
 
+@functools.partial(jax.jit, static_argnames=("spec", "kernel"))  # so that like layers are traced once
 def attention(
     q: jax.Array,
     k: jax.Array,
