@@ -45,7 +45,7 @@ def pytorch_job(job: str, folder: Path) -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if job == "tasks":
-        import lm_eval
+        import lm_eval.tasks
 
         task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": str(folder / "passages.jsonl")}}
         task |= {"test_split": "train", "output_type": "loglikelihood"}

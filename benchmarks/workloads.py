@@ -51,6 +51,8 @@ _FAMILIES = {
 _SMALL_LLAMA = _GATED | {"model_type": "llama", "max_position_embeddings": 8192}
 FOR_A_CPU = {
     "cpu": Workload(_GPT2 | {"n_embd": 256, "n_layer": 4, "n_head": 4}, 8, 256, 2),
+    # Steps as short as a GPU's, against which the host's own work shows.
+    "brief": Workload(_SMALL_LLAMA | {"num_hidden_layers": 1}, 1, 256, 100),
     **{f"small-{name}": Workload(config | {"model_type": name}, 8, 256, 1) for name, config in _FAMILIES.items()},
     "small-odd": Workload(_SMALL_LLAMA, 7, 333, 1),
     "small-long": Workload(_SMALL_LLAMA | {"num_hidden_layers": 1}, 1, 8192, 1),

@@ -11,77 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from flax_clm.arguments import TrainingArguments
-from flax_clm.arguments.fields import flag_fields
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.errors import CheckpointError
 from flax_clm.formats.files import json_checksum
 from flax_clm.formats.paths import as_path
+from flax_clm.identity import BATCH, Identity, describe
 from flax_clm.models.config import DecoderConfig
-from flax_clm.models.families import Config, decoder_config
 from flax_clm.output_dir import OutputDir, step_of
-from flax_clm.pretrained import old_flax
-from flax_clm.pretrained.config import build_config, config_options, read_options
-from flax_clm.pretrained.location import STATE, Location
+from flax_clm.pretrained.location import STATE
 
 logger = logging.getLogger(__name__)
 
-# Settings that are checksums, whose values would tell the user nothing.
-DATA, TOKENIZER, WEIGHTS = "training data", "tokenizer", "starting weights"
-LORA = "the adaptation"
-BATCH = "the global batch size (--total_train_batch_size, or else devices x per-device batch x accumulation)"
 _BATCH_FLAGS = ("total_train_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
-DATA_FLAGS = (
-    "--max_train_samples",
-    "--append_eos",
-    "--keep_linebreaks",
-    "--validation_split_percentage under --do_eval",
-    "--isolate_documents",
-    "--streaming",
-    "--shuffle_buffer_size",
-)
-
-# A checkpoint that doesn't mention one of these was saved without it.
-_UNLESS_SAVED = {f"--{field.name}": field.default for field in flag_fields(TrainingArguments)} | {LORA: "none"}
-
-
-@dataclass(frozen=True)
-class Identity:
-    """All that decides which weights a run ends with."""
-
-    settings: dict[str, Any]
-    config: Config
-
-    def changed_settings(self, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
-        saved = checkpoint.run.get("settings", {})
-        saved = saved and _UNLESS_SAVED | saved
-        changed = {name: (saved[name], now) for name, now in self.settings.items() if saved.get(name, now) != now}
-        # `auto` may mean another type on other hardware, and a type by name may be the one that `auto` meant.
-        if not {"--dtype", "dtype"} <= changed.keys():
-            changed.pop("--dtype", None)
-        # Flags that shape the data matter only if they changed it, and then say why.
-        hidden = {"dtype", "blocks", *(() if DATA in changed else DATA_FLAGS)}
-        return {name: values for name, values in changed.items() if name not in hidden}
-
-    def changed_options(
-        self, checkpoint: Checkpoint, essence: Any = lambda config: config
-    ) -> dict[str, tuple[Any, Any]]:
-        """The config's options that differ, if the decoder's `essence` does."""
-        options = read_options(Location(str(checkpoint.path)))
-        saved = build_config(options)
-        if checkpoint.is_predecessors and saved.model_type == self.config.model_type:
-            # Where its config may not say what was trained, the user's overrides have settled it.
-            unsure, now = [*old_flax.readings(saved), "tie_word_embeddings"], config_options(self.config)
-            saved = build_config(options, {name: now[name] for name in unsure})
-        if essence(decoder_config(saved)) == essence(decoder_config(self.config)):
-            return {}
-        if saved.model_type != self.config.model_type:
-            return {"model_type": (saved.model_type, self.config.model_type)}
-        old, new = config_options(saved), config_options(self.config)
-        shared = sorted(old.keys() & new.keys() - {"architectures", "transformers_version", "dtype"})
-        return {name: (old[name], new[name]) for name in shared if old[name] != new[name]} or {"config": ("", "")}
-
-    def changes(self, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
-        return self.changed_options(checkpoint) | self.changed_settings(checkpoint)
 
 
 @dataclass(frozen=True)
@@ -266,12 +207,3 @@ def _architecture(config: DecoderConfig) -> DecoderConfig:
     ]
     rates = dict.fromkeys(("embedding_dropout", "residual_dropout", "activation_dropout", "init_std"), 0.0)
     return dataclasses.replace(config, layers=tuple(layers), padding_id=None, residual_init_std=None, **rates)  # type: ignore[arg-type]
-
-
-def describe(changes: dict[str, tuple[Any, Any]]) -> str:
-    return "; ".join(
-        f"the content of the {name} differs"
-        if name in (DATA, TOKENIZER, WEIGHTS, "config")
-        else f"{name} was {old}, is now {new}"
-        for name, (old, new) in changes.items()
-    )

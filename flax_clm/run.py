@@ -3,49 +3,27 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Sized
-from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
-from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments, as_list
+from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.checkpoint import Checkpoint, open_state, save_checkpoint
 from flax_clm.data.corpus import ENDLESS
 from flax_clm.data.loader import BatchOrder, Position
+from flax_clm.describing import log_plan, provenance
 from flax_clm.errors import ArgumentError, CheckpointError
-from flax_clm.formats.files import file_checksum, json_checksum
-from flax_clm.formats.paths import as_path, holds
-from flax_clm.formats.weights import ADAPTER
-from flax_clm.inputs import Inputs, load_inputs
+from flax_clm.formats.paths import holds
+from flax_clm.identity import DATA, WEIGHTS, Identity, settings_of, weights_identity
+from flax_clm.inputs import load_inputs
 from flax_clm.output_dir import OutputDir, step_of
 from flax_clm.plan import Plan, batch_shape, resolve_batch
 from flax_clm.pretrained.adapter import Adapter
 from flax_clm.pretrained.model import PretrainedModel
 from flax_clm.reporting.trackers import DATE, RunInfo, run_info
-from flax_clm.resume import BATCH, DATA, DATA_FLAGS, LORA, TOKENIZER, WEIGHTS, Identity, choose_start, named_checkpoint
+from flax_clm.resume import choose_start, named_checkpoint
 from flax_clm.train_state import TrainState
 
 logger = logging.getLogger(__name__)
 
-_MATHS = (
-    "learning_rate",
-    "weight_decay",
-    "adam_beta1",
-    "adam_beta2",
-    "adam_epsilon",
-    "max_grad_norm",
-    "warmup_steps",
-    "warmup_ratio",
-    "lr_scheduler_type",
-    "final_lr_ratio",
-    "lr_decay_steps",
-    "reduce_loss",
-    "batch_size_rampup_steps",
-    "seed",
-    "dataloader_drop_last",
-)
 _ORDER_OF_BLOCKS = {DATA, "--block_size", "--shuffle", "--seed"}
 
 
@@ -77,9 +55,9 @@ class Run:
             args.batch_size_rampup_steps,
         )
 
-        self._settings = self._current_settings(model_args, data_args)
+        self._settings = settings_of(self.inputs, self.order, model_args, data_args, args)
         if named is None:
-            self._settings[WEIGHTS] = self._weights_identity()
+            self._settings[WEIGHTS] = weights_identity(self.inputs, output.path)
         self.start = choose_start(self.output, args, Identity(self._settings, self.inputs.model.config), named)
         if named and WEIGHTS in (saved := named.run.get("settings", {})):
             self._settings[WEIGHTS] = saved[WEIGHTS]
@@ -107,9 +85,9 @@ class Run:
             blocked_steps=frozenset(map(step_of, output.in_the_way(self.start.run_id, self.inputs.reads))),
         )
         self._first_start = earlier.get("first_start") or time.strftime(DATE)
-        self._provenance = self._describe_origins(model_args, data_args)
+        self._provenance = provenance(self.inputs, self.plan, self.start.checkpoint, model_args, data_args)
         self._check_steps()
-        self._log_plan()
+        log_plan(self.inputs, self.plan)
 
     def _finished_step(self, earlier: dict[str, Any], total_steps: int) -> int | None:
         """A run that has stopped early goes on only with other settings, or with another patience."""
@@ -125,42 +103,6 @@ class Run:
         if saved.get("data") != self._validation:
             return step, step
         return saved.get("compares_after", 0), step if self.start.changed else saved.get("patient_after", 0)
-
-    def _current_settings(self, model_args: ModelArguments, data_args: DataTrainingArguments) -> dict[str, Any]:
-        args, model = self.args, self.inputs.model
-        held_out = data_args.validation_split_percentage if args.do_eval and not data_args.validation_file else 0
-        shaping: tuple = (data_args.max_train_samples, data_args.append_eos, data_args.keep_linebreaks, held_out)
-        shaping += (data_args.isolate_documents, data_args.streaming, data_args.shuffle_buffer_size)
-        return {
-            **{f"--{name}": getattr(args, name) for name in _MATHS},
-            **dict(zip(DATA_FLAGS, shaping, strict=True)),
-            "--max_steps": max(args.max_steps, 0) or None,
-            "--num_train_epochs": None if args.max_steps > 0 else args.num_train_epochs,
-            "--optim": args.optimizer_name,
-            "the micro-batches of the ramp-up": self.order.micro_batches if args.batch_size_rampup_steps else None,
-            LORA: str(self.inputs.lora or "none"),
-            "--dtype": args.dtype_name(model_args),
-            "dtype": np.dtype(model.decoder.dtype).name,
-            BATCH: self.order.batch_size,
-            "--block_size": self.corpus.size,
-            "--shuffle": data_args.shuffle,
-            DATA: self.corpus.checksum,
-            "the mixture's shares": [round(share, 12) for share in self.corpus.token_shares],
-            "blocks": self.order.blocks,
-            TOKENIZER: None if model.tokenizer is None else json_checksum(model.tokenizer.get_vocab()),
-        }
-
-    def _weights_identity(self) -> str | None:
-        weights = self.inputs.weights
-        if weights is None:
-            return None
-        if weights.path is None:
-            return "@".join(filter(None, [weights.name.lower(), weights.revision]))
-        if weights.path.resolve() == self.output.path.resolve():
-            return "."  # the finished model replaces them, so their content can't tell one run from another
-        if (weights.path / ADAPTER).is_file():
-            return file_checksum(weights.path / ADAPTER)
-        return self.inputs.lora.base.checksum if self.inputs.lora else weights.weights_checksum()
 
     def _starting_position(self) -> int:
         checkpoint = self.start.checkpoint
@@ -178,26 +120,6 @@ class Run:
         logger.warning("The blocks or their order changed, so epoch %d starts again from its beginning.", epoch + 1)
         return epoch * self.order.blocks
 
-    def _describe_origins(self, model_args: ModelArguments, data_args: DataTrainingArguments) -> dict[str, Any]:
-        """For the model card, which names what is on the Hub but gives away no local path."""
-
-        def on_hub(name: str | None) -> str | None:
-            return name if name and not as_path(name).exists() else None
-
-        base, dataset = on_hub(model_args.model_name_or_path), on_hub(data_args.dataset_name)
-        start = {
-            "base_model": base,
-            "start": base or ("a local model" if self.inputs.weights else "none, from scratch"),
-        }
-        inherited = self.start.checkpoint.run.get("provenance", start) if self.start.checkpoint else start
-        shape = {"steps": self.plan.total_steps, "batch size": self.order.batch_size, "block size": self.corpus.size}
-        return {
-            **{key: inherited[key] for key in start},
-            "dataset": dataset,
-            "data": dataset or ", ".join(name or _short_name(options) for name, _, options in data_args.sources()),
-            "shape": shape | {"dtype": self._settings["dtype"]},
-        }
-
     def _check_steps(self) -> None:
         if self.start.step > self.plan.total_steps or (self.start.changed and self.start.step == self.plan.total_steps):
             raise CheckpointError(
@@ -214,34 +136,6 @@ class Run:
                 raise CheckpointError(
                     f"This run would overwrite {folder}, which it {why}. Move it, or use another --output_dir."
                 )
-
-    def _log_plan(self) -> None:
-        args = self.args
-        log_model(self.inputs, training=True)
-        rows = self.plan.total_steps * self.order.batch_size
-        for line, part, share in zip(self.corpus.describe(), self.corpus.parts, self.corpus.row_shares, strict=True):
-            is_counted = part.name and isinstance(part.blocks, Sized)
-            logger.info("Data: %s%s", line, f"; {rows * share / len(part.blocks):.3g} passes" if is_counted else "")  # type: ignore[arg-type]
-        epoch = (
-            ""
-            if self.order.blocks == ENDLESS or args.batch_size_rampup_steps
-            else f", {self.order.steps_per_epoch:,} an epoch"
-        )
-        logger.info("Updates: %s of %d blocks%s", f"{self.plan.total_steps:,}", self.order.batch_size, epoch)
-        if args.batch_size_rampup_steps > self.plan.total_steps:
-            logger.warning("The batch's ramp-up outlasts the run, so it won't reach its full size.")
-        steps = args.profile_steps
-        if isinstance(steps, list) and not max(steps[0], self.start.step + 1) <= min(steps[1], self.plan.last_step):
-            logger.warning("--profile_steps names none of the steps to be taken now, so there will be no profile.")
-        if self.plan.warmup_steps >= self.plan.total_steps:
-            logger.warning(
-                "The warm-up of %d steps outlasts the run's %d, so the learning rate will reach only %.3g, not %g. "
-                "Lower --warmup_steps.",
-                self.plan.warmup_steps,
-                self.plan.total_steps,
-                self.plan.learning_rate_fn(self.plan.total_steps - 1),
-                args.learning_rate,
-            )
 
     def open_stored(self, template: TrainState) -> dict[str, Any]:
         """The fields of the starting state that come from files, not yet read."""
@@ -303,26 +197,3 @@ class Run:
         self.output.add(checkpoint)
         self.output.rotate(self.args.save_total_limit, checkpoint.step, best_step)
         return checkpoint
-
-
-def _short_name(data_args: DataTrainingArguments) -> str:
-    names = as_list(data_args.train_file or data_args.dataset_name)
-    return Path(names[0]).name + " and more" * (len(names) > 1) if names else "a dataset in memory"
-
-
-def log_model(inputs: Inputs, training: bool) -> None:
-    model, devices = inputs.model, jax.devices()
-    logger.info(
-        "Model: %s with %s parameters, %s, computing in %s on %d x %s",
-        model.config.model_type,
-        f"{model.parameter_count:,}",
-        f"from {inputs.weights}" if inputs.weights else "from scratch",
-        np.dtype(model.decoder.dtype).name,
-        len(devices),
-        devices[0].device_kind,
-    )
-    if not (training or inputs.weights):
-        logger.warning("These are fresh, random weights. To evaluate trained ones, pass --model_name_or_path.")
-    if inputs.lora:
-        logger.info("Training %s parameters: %s", f"{inputs.lora.parameter_count:,}", inputs.lora)
-    logger.info("Attention: %s, since %s", *model.decoder.attention_kernel(training))

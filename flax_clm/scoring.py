@@ -10,6 +10,7 @@ from typing import Any
 from flax_clm import hosts
 from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.checkpoint import Checkpoint
+from flax_clm.describing import log_model
 from flax_clm.errors import ArgumentError, CheckpointError, explain_out_of_memory
 from flax_clm.evaluation.evaluator import Evaluation
 from flax_clm.formats.files import read_json, write_json
@@ -20,7 +21,6 @@ from flax_clm.output_dir import OutputDir
 from flax_clm.parallel import Parallelism
 from flax_clm.reporting.records import EVAL_RESULTS, Records, log_record, log_samples
 from flax_clm.reporting.trackers import DATE, run_info
-from flax_clm.run import log_model
 from flax_clm.startup import joined, share_inputs, starting_params
 from flax_clm.train_state import TrainState
 

@@ -139,7 +139,10 @@ class Outcome(NamedTuple):
 
 
 def script_command(*argv):
-    return [sys.executable, str(ROOT / "run_clm_flax.py"), *map(str, argv)]
+    """With PyTorch hidden. The product must not need it, and transformers would spend a second importing it."""
+    program = f"import runpy, sys; sys.modules['torch'] = None; sys.path[0] = {str(ROOT)!r}; sys.argv.pop(0); "
+    program += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    return [sys.executable, "-c", program, str(ROOT / "run_clm_flax.py"), *map(str, argv)]
 
 
 def run_script(*argv, devices=1, **environment):

@@ -58,10 +58,13 @@ def own_disk(tmp_path):
     return ("--output_dir", tmp_path / "second" / "out", "--cache_dir", tmp_path / "second" / "cache")
 
 
-@pytest.mark.parametrize("layout", [pytest.param([], marks=pytest.mark.slow), ["--fsdp"]])
-def test_two_hosts_equal_one_and_resume_bit_for_bit(flags, tmp_path, out, own_disk, layout):
-    flags += [*layout, "--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2]
+@pytest.fixture(params=[pytest.param([], marks=pytest.mark.slow), ["--fsdp"]])
+def spread(flags, request):
+    flags += [*request.param, "--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2]
     flags += ["--max_train_samples", 19, "--do_eval", "--eval_steps", 4, "--max_grad_norm", 0]
+
+
+def test_two_hosts_equal_one(flags, spread, tmp_path, own_disk):
     run_script(*flags, *NO_DROPOUT, "--output_dir", tmp_path / "one", devices=4).ok()
     leader, follower = Pod(*flags, *NO_DROPOUT, "--output_dir", tmp_path / "two", second=own_disk).ok()
     assert untimed_records(tmp_path / "two") == [
@@ -71,7 +74,9 @@ def test_two_hosts_equal_one_and_resume_bit_for_bit(flags, tmp_path, out, own_di
     assert "Step" not in follower.log
     assert "It fits" in Pod(*flags, "--dry_run", second=own_disk).ok()[0].out
 
-    # With dropout. The unbroken run shares its disk and token cache; in the other, only the leader has the checkpoint.
+
+def test_two_hosts_resume_bit_for_bit(flags, spread, tmp_path, out, own_disk):
+    """The unbroken run shares its disk and token cache. In the other, only the leader has the checkpoint."""
     Pod(*flags, "--output_dir", tmp_path / "unbroken", "--cache_dir", tmp_path / "shared").ok()
     Pod(*flags, "--stop_steps", 3, second=own_disk).ok()
     Pod(*flags, second=own_disk).ok()

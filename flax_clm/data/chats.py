@@ -4,6 +4,7 @@ The spans are found by rendering the chat again with a marker in place of each r
 suits templates that trim replies, or that treat the last turn differently.
 """
 
+import datetime
 import json
 import os
 import re
@@ -14,6 +15,8 @@ from flax_clm.errors import DataError, one_line
 
 _MARKER = "\ue000reply\ue001"  # private-use characters, which no template trims or escapes
 _REPLY = {"role": "assistant", "content": _MARKER}
+# For templates that write the date, since the same chats must give the same tokens on any day. It is Llama's default.
+_TODAY = datetime.datetime(2024, 7, 26)
 
 Span = tuple[int, int]
 
@@ -43,7 +46,11 @@ class Template:
     def _render(self, messages: list[Message], chat: Chat | None = None, is_prompt: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools=chat and chat.tools, tokenize=False, add_generation_prompt=is_prompt
+                messages,
+                tools=chat and chat.tools,
+                tokenize=False,
+                add_generation_prompt=is_prompt,
+                strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # a template may raise anything
             what = f"the chat in {chat.place}" if chat else "a user's message and a reply"

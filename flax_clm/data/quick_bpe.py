@@ -8,6 +8,7 @@ spells an added token, is left to `tokenizers`.
 import functools
 import json
 import re
+import threading
 import unicodedata
 from array import array
 from typing import Any
@@ -38,10 +39,8 @@ def _is_assigned(character: str) -> bool:
 class QuickBpe:
     def __init__(self, tokens: list[str], ids: list[int], added: list[str]) -> None:
         to_bytes = {ord(character): byte for byte, character in enumerate(tokens[:256])}
-        ranks = {token.translate(to_bytes).encode("latin-1"): rank for rank, token in enumerate(tokens)}
-        self._encoding = tiktoken.Encoding(
-            "quick", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={_SEPARATOR: len(ranks)}
-        )
+        self._ranks = {token.translate(to_bytes).encode("latin-1"): rank for rank, token in enumerate(tokens)}
+        self._of_thread = threading.local()
         self._ids = np.array([*ids, 0], np.uint32)
         self._added = re.compile("|".join(map(re.escape, added or [_SEPARATOR])))
 
@@ -69,7 +68,13 @@ class QuickBpe:
 
     def encode(self, texts: list[str]) -> list[array]:
         """In one call, during which other threads can run."""
+        own = self._of_thread
+        if not hasattr(own, "encoding"):  # threads that share one slow each other down to half speed
+            separator = {_SEPARATOR: len(self._ranks)}
+            own.encoding = tiktoken.Encoding(
+                "", pat_str=_PATTERN, mergeable_ranks=self._ranks, special_tokens=separator
+            )
         joined = _SEPARATOR.join([*texts, ""])
-        ranks = self._encoding.encode_to_numpy(joined, allowed_special="all", disallowed_special=())
+        ranks = own.encoding.encode_to_numpy(joined, allowed_special="all", disallowed_special=())
         ids, ends = array("I", self._ids[ranks].tobytes()), np.flatnonzero(ranks == len(self._ids) - 1).tolist()
         return [ids[start + 1 : end] for start, end in zip([-1, *ends], ends, strict=False)]

@@ -61,13 +61,14 @@ def test_lambada_against_pytorch(cli, model_folder, tmp_path, out, batch_size):
 
 def test_hellaswag_against_lm_eval(cli, model_folder, tmp_path, out):
     lm_eval = pytest.importorskip("lm_eval")
+    from lm_eval.tasks import TaskManager
     from lm_eval.tasks.hellaswag.utils import process_docs
 
     path = write_rows(tmp_path / "a.jsonl", hellaswag_rows())
     task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"validation": str(path)}}}
     task |= {"output_type": "multiple_choice", "validation_split": "validation", "process_docs": process_docs}
     task |= {"doc_to_text": "{{query}}", "doc_to_target": "{{label}}", "doc_to_choice": "choices"}
-    manager = lm_eval.tasks.TaskManager(include_defaults=False)
+    manager = TaskManager(include_defaults=False)
     theirs = lm_eval.simple_evaluate(
         "hf", {"pretrained": str(model_folder)}, [task], device="cpu", task_manager=manager
     )
