@@ -28,6 +28,11 @@ def progress_bar(description: str, is_shown: bool = True, delay: float = 0, **op
     if sys.stderr.isatty() or "ipykernel" in sys.modules:
         options |= {"delay": delay, "dynamic_ncols": True}
     else:
-        options |= {"delay": delay and _LOG_SECONDS, "mininterval": _LOG_SECONDS, "file": _LoggedLines()}
+        options |= {
+            "delay": delay and _LOG_SECONDS,
+            "mininterval": _LOG_SECONDS,
+            "file": _LoggedLines(),
+            "leave": False,
+        }
     options |= {} if is_shown else {"disable": True}  # else TQDM_DISABLE decides
     return _Bar(desc=description, miniters=1, **options)

@@ -1,5 +1,6 @@
 """The `flax-clm` command. Heavy libraries are imported only once the flags are known to be good."""
 
+import importlib.metadata
 import inspect
 import io
 import logging
@@ -96,6 +97,9 @@ def main(argv: list[str] | None = None) -> int:
     if command in ("-h", "--help"):
         print("usage: flax-clm COMMAND [--help]\n")
         print("\n".join(f"  {name:10}{function.__doc__}" for name, function in _COMMANDS.items()))
+        return 0
+    if command == "--version":
+        print(importlib.metadata.version("flax_clm"))
         return 0
     # transformers would warn that it has no PyTorch, which we don't need.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -78,7 +78,7 @@ def log_plan(inputs: Inputs, plan: Plan) -> None:
             line += f"; {rows * share / len(part.blocks):.3g} passes"
         logger.info("Data: %s", line)
     epoch = "" if order.blocks == ENDLESS or args.batch_size_rampup_steps else f", {order.steps_per_epoch:,} an epoch"
-    logger.info("Updates: %s of %d blocks%s", f"{plan.total_steps:,}", order.batch_size, epoch)
+    logger.info("Updates: %s%s; blocks in each: %d", f"{plan.total_steps:,}", epoch, order.batch_size)
     if args.batch_size_rampup_steps > plan.total_steps:
         logger.warning("The batch's ramp-up outlasts the run, so it won't reach its full size.")
     steps = args.profile_steps

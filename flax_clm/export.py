@@ -74,4 +74,4 @@ def export_model(
         (folder / name).unlink(missing_ok=True)
     if not users_card(folder):
         copy_card(location.path, folder)
-    logger.info("Exported %s to %s", model, folder)
+    logger.info("Exported %s to %s", source, folder)

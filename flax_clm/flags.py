@@ -147,9 +147,9 @@ def plot_parser() -> Parser:
     return parser
 
 
-def training_parser(description: str = "Train or evaluate a causal language model.") -> Parser:
+def training_parser(command: str = "train", description: str = "Train or evaluate a causal language model.") -> Parser:
     parser = Parser(
-        usage="%(prog)s [FILE.json | FILE.yaml] [FLAGS]",
+        usage=f"flax-clm {command} [FILE.json | FILE.yaml] [FLAGS]",
         description=description,
         epilog=_ABOUT_FLAGS.replace("`", ""),
         argument_default=argparse.SUPPRESS,
@@ -203,7 +203,7 @@ def parse_training_flags(argv: list[str]) -> AllArguments:
 
 def parse_preview_flags(argv: list[str]) -> tuple[AllArguments, int]:
     """A run's own command line will do. With it comes the number of blocks to show."""
-    parser = training_parser("Count a run's data, and show its first blocks as the model will see them.")
+    parser = training_parser("preview", "Count a run's data, and show its first blocks as the model will see them.")
     parser.add_argument("--blocks", type=int, metavar="N", help="How many blocks of each source to show. [2]")
     values = _file_and_flags(argv, parser)
     return _as_arguments({"output_dir": "."} | values), values.get("blocks", 2)

@@ -174,6 +174,7 @@ class Session:
         """Wait for the last steps, and for the last save."""
         with self._apart("saving"):
             self.outputs.wait_for_save()
+        self._meter.close()
 
     def stop(self) -> PretrainedModel:
         self.outputs.stop(parallel.to_host(self.state.params) if self.plan.args.push_to_hub else None, self.step)

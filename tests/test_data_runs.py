@@ -101,7 +101,7 @@ def test_python_takes_lists_and_datasets(out):
 def test_preview_marks_what_is_trained_on(cli, kinds, tmp_path, out):
     shown = cli(*kinds["mixed"], "--blocks", 1, command="preview").ok().out
     assert "Training: talk (25% of the tokens): 38 chats" in shown
-    assert "Validation: train (25% of the tokens): 1 documents" in shown
+    assert "Validation: train (25% of the tokens): 1 document," in shown
     assert shown.count("===== Block") == 3
     assert not out.exists()
 

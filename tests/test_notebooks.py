@@ -42,6 +42,7 @@ def test_fine_tuning(execute, tmp_path):
 
 def test_checkpoints(execute, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
+    monkeypatch.setenv("PUSH_TO", "flax-clm-tiny")
     assert "(True," in printed(execute("2_checkpoints"))
     assert "model.safetensors" in hub.branches["user/flax-clm-tiny", "main"]
 

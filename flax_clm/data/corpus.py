@@ -68,7 +68,7 @@ class Corpus:
             if isinstance(blocks, Stream):
                 line = f"streamed in blocks of {blocks.size}"
             else:
-                kind = "chats" if blocks.has_chats else "documents"
+                kind = ("chat" if blocks.has_chats else "document") + "s" * (blocks.document_count > 1)
                 line = f"{blocks.document_count:,} {kind}, {blocks.token_count:,} tokens"
                 line += f" in {len(blocks):,} blocks of {blocks.size}"
             lines.append(f"{name} ({100 * share:.3g}% of the tokens): {line}" if name else line)

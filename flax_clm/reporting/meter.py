@@ -117,7 +117,9 @@ class Meter:
         counters = Counters(loss_sum, int(metrics["targets"]), 1, *step.size, seconds, step.waiting_seconds)
         self.run.add(counters)
         self.period.add(counters)
-        self._advance_bar(f"loss {metrics['loss']:.3f}, {self.period.per_second(self.period.tokens):,.0f} tokens/s")
+        self._advance_bar(
+            f"step's loss {metrics['loss']:.3f}, {self.period.per_second(self.period.tokens):,.0f} tokens/s"
+        )
         self._latest = metrics, step
         if step.is_recorded:
             self.end_period()
@@ -194,6 +196,7 @@ class Meter:
         return {f"train_{name}": value for name, value in (values | self._rates(run) | {"time": run.seconds}).items()}
 
     def close(self) -> None:
+        """It can still give its results."""
         self._watcher.shutdown(cancel_futures=True)
         if self._bar is not None:
             self._bar.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_clm.errors import ArgumentError
-from flax_clm.formats.paths import as_path
+from flax_clm.formats.paths import as_path, make_folder
 from flax_clm.reporting.records import METRICS, Record, read_records
 
 _PANELS = {"train_loss": "Loss", "train_learning_rate": "Learning rate", "train_tokens_per_second": "Tokens a second"}
@@ -28,9 +28,10 @@ def plot(*runs: Any, path: str | os.PathLike | None = None) -> Any:
             if steps and key.endswith("_loss"):
                 legend.append((line, f"{name}{'validation' if key == 'eval_loss' else 'training'}"))
     for key, axes in panels.items():
-        axes.set(title=_PANELS[key], xlabel="step", ylim=(None if key == "train_loss" else 0, None))
+        axes.set(title=_PANELS[key], xlabel="step", xlim=(0, None), ylim=(None if key == "train_loss" else 0, None))
         axes.locator_params(axis="x", integer=True, nbins=5)
         axes.grid(alpha=0.3)
+    panels["train_tokens_per_second"].yaxis.set_major_formatter("{x:,.0f}")
     if legend:
         panels["train_loss"].legend(*zip(*legend, strict=True), fontsize="small")
     if path is not None:
@@ -38,6 +39,7 @@ def plot(*runs: Any, path: str | os.PathLike | None = None) -> Any:
             figure.savefig(picture := io.BytesIO(), format=Path(path).suffix[1:] or "png", dpi=120)
         except ValueError as error:
             raise ArgumentError(f"Can't draw {path}: {error}.") from error
+        make_folder(as_path(path).parent)
         as_path(path).write_bytes(picture.getvalue())
     return figure
 
