@@ -1,5 +1,6 @@
 """A real S3 server on loopback, with dummy keys. Nothing may look for credentials or metadata anywhere else."""
 
+import gzip
 import logging
 import os
 import uuid
@@ -93,3 +94,11 @@ def test_bad_urls_are_named(cli, flags, s3, bucket):
     cli(*flags, "--output_dir", "s3://no-such-bucket/a").refused("no-such-bucket", "doesn't exist")
     cli(*flags, "--train_file", f"{bucket}/nowhere.txt").refused("nowhere.txt", "doesn't exist")
     cli(*flags, "--output_dir", "ftp://127.0.0.1/a").refused("gs://, s3://")
+
+
+def test_globs_and_folders_in_a_bucket_are_read_and_streamed(cli, s3, bucket):
+    for name, text in {"a": "one", "deep/b": "two"}.items():
+        s3.pipe(f"{bucket}/data/{name}.jsonl.gz", gzip.compress(f'{{"text": "{text}"}}'.encode()))
+    for where in ([f"{bucket}/data"], [f"{bucket}/data/**/*.gz", "--streaming"], [f"{bucket}/data/*"]):
+        shown = cli("--tokenizer_name", TOKENIZER, "--train_file", *where, command="preview").ok().out
+        assert "one<|endoftext|>two<|endoftext|>" in shown.replace("⟦", "")

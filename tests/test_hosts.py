@@ -64,6 +64,7 @@ def spread(flags, request):
     flags += ["--max_train_samples", 19, "--do_eval", "--eval_steps", 4, "--max_grad_norm", 0]
 
 
+@pytest.mark.slow
 def test_two_hosts_equal_one(flags, spread, tmp_path, own_disk):
     run_script(*flags, *NO_DROPOUT, "--output_dir", tmp_path / "one", devices=4).ok()
     leader, follower = Pod(*flags, *NO_DROPOUT, "--output_dir", tmp_path / "two", second=own_disk).ok()

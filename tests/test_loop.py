@@ -24,7 +24,7 @@ from tests.helpers import (
 )
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_a_run_continued_in_new_processes_is_bit_identical(flags, tmp_path, devices):
     # 3 epochs of 5 steps, the last of each with padding. The stops fall inside an epoch, at an end, and in the last.
     flags += ["--max_train_samples", 38, "--max_steps", 15, "--gradient_accumulation_steps", 2, "--warmup_steps", 3]
@@ -173,4 +173,4 @@ assert max(len(repr(each)) for each in (first, first.model, first.state, argumen
 """
     argv = map(str, [*flags, "--do_eval", "--overwrite_output_dir"])
     done = subprocess.run([sys.executable, "-c", program, *argv], cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+    assert (done.returncode, done.stdout + done.stderr) == (0, ""), done.stderr

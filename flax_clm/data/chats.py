@@ -4,7 +4,6 @@ The spans are found by rendering the chat again with a marker in place of each r
 suits templates that trim replies, or that treat the last turn differently.
 """
 
-import datetime
 import json
 import os
 import re
@@ -15,8 +14,7 @@ from flax_clm.errors import DataError, one_line
 
 _MARKER = "\ue000reply\ue001"  # private-use characters, which no template trims or escapes
 _REPLY = {"role": "assistant", "content": _MARKER}
-# For templates that write the date, since the same chats must give the same tokens on any day. It is Llama's default.
-_TODAY = datetime.datetime(2024, 7, 26)
+_DATE = "26 Jul 2024"  # Llama 3.1's default. Later templates would write today's, and so other tokens each day
 
 Span = tuple[int, int]
 
@@ -50,7 +48,7 @@ class Template:
                 tools=chat and chat.tools,
                 tokenize=False,
                 add_generation_prompt=is_prompt,
-                strftime_now=_TODAY.strftime,
+                date_string=_DATE,
             )
         except Exception as error:  # a template may raise anything
             what = f"the chat in {chat.place}" if chat else "a user's message and a reply"

@@ -81,7 +81,6 @@ class Records:
     def flush(self) -> None:
         """Called before a checkpoint is saved, so that no record that it stands for can be lost."""
         make_durable(self._folder / METRICS)
-        self.trackers.tell("flush")
         self._upload()
 
     def _upload(self) -> None:

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import re
+import time
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,37 +41,37 @@ def check_installed(names: set[str]) -> None:
 
 
 class _TensorBoard:
-    def __init__(self, folder: Path, info: RunInfo, resumed_at: int | None) -> None:
-        from tensorboardX import SummaryWriter
+    """Writes each event at once. SummaryWriter's queue outlives its `close`, and isn't emptied by its `flush`."""
 
+    def __init__(self, folder: Path, info: RunInfo, resumed_at: int | None) -> None:
+        from tensorboardX import summary
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        self._event, self._summary = Event, summary
         # The name holds the time only to the second.
-        suffix = f".{uuid.uuid4().hex[:8]}.flax_clm"
-        purge_step = None if resumed_at is None else resumed_at + 1
-        self._writer = SummaryWriter(
-            str(folder), purge_step=purge_step, filename_suffix=suffix, flush_secs=30, max_queue=1000
-        )
-        if info.name and resumed_at is None:
-            self._writer.add_text("run_name", _as_code(info.name), 0)
+        self._writer = EventsWriter(str(folder / "events"), f".{uuid.uuid4().hex[:8]}.flax_clm")
+        if resumed_at is not None:  # TensorBoard then drops what earlier files have from this step on
+            self._write(resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
+        elif info.name:
+            self._write(0, summary=summary.text("run_name", _as_code(info.name)))
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()
 
     def add(self, record: dict[str, Any]) -> None:
-        from tensorboardX.proto.summary_pb2 import Summary
-
-        # As one event, which is several times quicker than one for each value. It stores float32.
-        numbers = {name: min(value, 3e38) for name, value in record.items() if name != "step" and value is not None}
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
-        self._writer._get_file_writer().add_summary(Summary(value=values), record["step"])
+        numbers = {name: value for name, value in record.items() if name != "step" and value is not None}
+        values = [{"tag": name, "simple_value": min(value, 3e38)} for name, value in numbers.items()]  # float32
+        self._write(record["step"], summary={"value": values})
 
     def add_samples(self, step: int, samples: Samples) -> None:
         for number, (prompt, text) in enumerate(samples, start=1):
-            self._writer.add_text(
-                f"samples/{number}", f"{_as_code(prompt)}\n\nis followed by\n\n{_as_code(text)}", step
-            )
+            shown = f"{_as_code(prompt)}\n\nis followed by\n\n{_as_code(text)}"
+            self._write(step, summary=self._summary.text(f"samples/{number}", shown))
 
     def add_files(self, kind: str, step: int, folder: Path, names: list[str]) -> None:
         pass
-
-    def flush(self) -> None:
-        self._writer.flush()
 
     def close(self, has_failed: bool) -> None:
         self._writer.close()
@@ -114,9 +115,6 @@ class _Wandb:
             for name in names:
                 (artifact.add_reference if is_url(folder) else artifact.add_file)(str(folder / name), name)
             self._run.log_artifact(artifact, aliases=["latest", f"step-{step}"])
-
-    def flush(self) -> None:
-        pass
 
     def close(self, has_failed: bool) -> None:
         if not self._is_borrowed:

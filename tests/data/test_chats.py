@@ -66,7 +66,9 @@ def test_only_replies_and_their_end_tokens_are_trained_on(taught, template, want
 
 
 def test_a_template_that_writes_the_date_writes_the_same_on_any_day(taught):
-    assert taught([chat("a", "b")], "{{ strftime_now('%d %b %Y') }}" + CHATML)[0].startswith("26 Jul 2024")
+    assert taught([chat("a", "b")], "{{ date_string | default(strftime_now('%d %b %Y')) }}" + CHATML)[0].startswith(
+        "26 Jul 2024"
+    )
 
 
 def test_templates_that_move_text_or_write_tool_calls(taught):

@@ -83,9 +83,9 @@ def test_the_saved_arguments_run_again(cli, flags, tmp_path, out):
 
 
 def test_a_failing_tracker_never_ends_training(cli, flags, out, monkeypatch):
-    monkeypatch.setattr("tensorboardX.FileWriter.add_summary", lambda *_: 1 / 0)
+    monkeypatch.setattr("flax_clm.reporting.trackers._TensorBoard.add", lambda *_: 1 / 0)
     assert cli(*flags).ok().log.count("tensorboard has failed") == 1
-    monkeypatch.setattr("tensorboardX.SummaryWriter", None)
+    monkeypatch.setattr("tensorboardX.event_file_writer.EventsWriter", None)
     assert "without tensorboard" in cli(*flags, "--overwrite_output_dir").ok().log
     assert len(records(out)) == 6
 
