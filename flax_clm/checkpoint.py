@@ -16,7 +16,7 @@ from flax import serialization
 
 from flax_clm.data.loader import Position
 from flax_clm.distributed.sharding import Parallelism
-from flax_clm.errors import CheckpointError, ModelError, TrainingError, one_line
+from flax_clm.errors import CheckpointError, ModelError, TrainingError, explain, one_line
 from flax_clm.formats import flax_msgpack, format_1, old_checkpoint
 from flax_clm.formats.files import (
     DRAFT,
@@ -61,10 +61,8 @@ class Checkpoint:
             inside = last_folder_with(path, STATE)
             hint = f"Did you mean {inside}?" if inside else "For weights alone, use --model_name_or_path."
             raise CheckpointError(f"{path} {cause}. {hint}" if path.is_dir() else f"{path} {cause}.")
-        try:
+        with explain((ValueError, TypeError), CheckpointError, f"{path / STATE} is damaged"):
             record = dict(read_json(path / STATE))
-        except (ValueError, TypeError) as error:
-            raise CheckpointError(f"{path / STATE} is damaged: {one_line(error)}.") from error
         if record.keys() == {"step"}:
             record = old_checkpoint.read_record(path, record["step"], lambda: Location(str(path)).weights().paths)
             return cls(path, record, json_checksum(record))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class FlaxClmError(Exception):
@@ -45,6 +46,19 @@ def one_line(error: BaseException, limit: int = 300, secret: str | None = None) 
     text = " ".join(str(error).split()) or type(error).__name__
     text = text.replace(secret.strip(), "***") if secret and secret.strip() else text
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+@contextmanager
+def explain(
+    caught: Any, kind: type[FlaxClmError], failure: str, remedy: str = "", secret: str | None = None
+) -> Iterator[None]:
+    """Turn a library's error of the `caught` types into a `kind` that gives the failure, cause and remedy."""
+    try:
+        yield
+    except FlaxClmError:
+        raise
+    except caught as error:
+        raise kind(f"{failure}: {one_line(error, secret=secret).rstrip('.')}. {remedy}".rstrip()) from error
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from flax_clm.data.reading.messages import REASONING_KEYS, Message
 from flax_clm.data.reading.rows import Chat
-from flax_clm.errors import DataError, one_line
+from flax_clm.errors import DataError, explain
 
 _DATE = datetime.datetime(2024, 7, 26)  # Llama 3.1's default; today's date would give other tokens every day
 _DATE_STRING = "26 Jul 2024"
@@ -26,7 +26,8 @@ class Renderer:
     def render(self, chat: Chat, is_prompt: bool = False) -> str:
         """Renders a chat from `adapted`. With `is_prompt`, the header of the next reply is added."""
         source = self._source(chat)
-        try:
+        # A template may raise anything.
+        with explain(Exception, DataError, f"The chat template rejects the chat in {chat.place}"):
             return self._tokenizer.apply_chat_template(
                 chat.messages,
                 tools=chat.tools,
@@ -35,14 +36,10 @@ class Renderer:
                 add_generation_prompt=is_prompt,
                 date_string=_DATE_STRING,
             )
-        except Exception as error:  # a template may raise anything
-            raise DataError(f"The chat template rejects the chat in {chat.place}: {one_line(error)}") from error
 
     def _source(self, chat: Chat) -> str:
-        try:
+        with explain(ValueError, DataError, f"There is no chat template for {chat.place}"):
             return self._tokenizer.get_chat_template(tools=chat.tools)
-        except ValueError as error:
-            raise DataError(f"There is no chat template for {chat.place}: {one_line(error)}") from error
 
     def adapted(self, chat: Chat) -> Chat:
         messages = [self._adapted_message(message, number, chat) for number, message in enumerate(chat.messages, 1)]

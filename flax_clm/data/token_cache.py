@@ -25,7 +25,7 @@ from flax_clm.console import progress_bar
 from flax_clm.data.encoding import Encoded, Encoder
 from flax_clm.data.sources import Source
 from flax_clm.data.tokens import ArrayFile, Tokens, change_stamp, scan
-from flax_clm.errors import DataError, one_line
+from flax_clm.errors import DataError, explain
 from flax_clm.formats.files import json_checksum, read_json, write_json
 
 logger = logging.getLogger(__name__)
@@ -109,22 +109,18 @@ class TokenCache:
     @contextmanager
     def _opened(self, has_enough: Callable[[], bool]) -> Iterator[None]:
         """Takes the lock and loads the progress. A read-only cache is used unlocked if it has enough."""
-        try:
-            with ExitStack() as stack:
-                try:
-                    stack.enter_context(self._lock())
-                except OSError:
-                    if self._must_rebuild or not (self._load_progress() and has_enough()):
-                        raise
-                else:
-                    if self._must_rebuild or not self._load_progress():
-                        self._start_anew()
-                yield
-        except OSError as error:
-            raise DataError(
-                f"Can't write the tokens of {self._source.name} to {self._folder.parent}: {one_line(error)}. "
-                "Make room there, or pass a --cache_dir that can be written."
-            ) from error
+        failure = f"Can't write the tokens of {self._source.name} to {self._folder.parent}"
+        remedy = "Make room there, or pass a --cache_dir that can be written."
+        with explain(OSError, DataError, failure, remedy), ExitStack() as stack:
+            try:
+                stack.enter_context(self._lock())
+            except OSError:
+                if self._must_rebuild or not (self._load_progress() and has_enough()):
+                    raise
+            else:
+                if self._must_rebuild or not self._load_progress():
+                    self._start_anew()
+            yield
 
     def _lock(self) -> Any:
         self._folder.parent.mkdir(parents=True, exist_ok=True)

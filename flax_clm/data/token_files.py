@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from flax_clm.data.tokens import ArrayFile, Scan, Tokens, change_stamp, scan
-from flax_clm.errors import DataError, one_line
+from flax_clm.errors import DataError, explain
 from flax_clm.formats.files import json_checksum, read_json, write_json
 
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first number of the header
@@ -75,7 +75,8 @@ class TokenFiles:
     def _read(self, file: int, start: int, stop: int) -> np.ndarray:
         """Raises if the file no longer holds the ids that were scanned."""
         path, array = self._paths[file], self._arrays[file]
-        try:
+        # A ValueError means that it has become shorter.
+        with explain(OSError, DataError, f"Can't read {path} any more"), contextlib.suppress(ValueError):
             ids = array[start:stop]
             if (stamp := change_stamp(path)) == self._stamps[file]:
                 return ids
@@ -83,10 +84,6 @@ class TokenFiles:
             if scan(array) == self.scans[file]:
                 self._stamps[file] = stamp
                 return self._read(file, start, stop)
-        except ValueError:
-            pass  # it has become shorter
-        except OSError as error:
-            raise DataError(f"Can't read {path} any more: {one_line(error)}") from error
         raise DataError(f"{path} changed during the run. Put it back as it was, and run the same command again.")
 
 
@@ -96,10 +93,8 @@ def _open(path: Path) -> tuple[Any, int | None]:
         return _open_bin(path), None
     if path.suffix.lower() != ".npy":
         raise DataError(f"{path} is compressed, but token ids are read in place. Decompress it.")
-    try:
+    with explain((ValueError, EOFError), DataError, f"{path} isn't a NumPy array of token ids"):
         array = np.lib.format.open_memmap(path, "r")
-    except (ValueError, EOFError) as error:
-        raise DataError(f"{path} isn't a NumPy array of token ids: {one_line(error)}") from error
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         raise DataError(f"{path} must hold a 1-D or 2-D array of integers, not {array.ndim}-D {array.dtype}.")
     flat = ArrayFile(str(path), array.dtype, array.offset, array.size) if array.flags.c_contiguous else array.ravel()

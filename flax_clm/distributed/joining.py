@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from flax_clm.distributed.signals import handled_by
-from flax_clm.errors import TrainingError, one_line
+from flax_clm.errors import TrainingError, explain, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +52,11 @@ def connect(coordinator_address: str | None, num_processes: int | None, process_
 def _check_can_listen(address: str) -> None:
     """JAX crashes where it can't."""
     host, _, port = address.rpartition(":")
-    try:
+    remedy = f"Use a free port. If the others come through NAT, set {_BIND_ADDRESS} to this host's own address."
+    with explain(OSError, TrainingError, f"Process 0 can't listen at {address}", remedy):
         choices = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, where = min(choices)  # IPv4 if the name has both, since IPv6 may be switched off
         socket.create_server(where, family=family).close()
-    except OSError as error:
-        raise TrainingError(
-            f"Process 0 can't listen at {address}: {one_line(error)}. Use a free port. If the others reach this "
-            f"host through NAT, set {_BIND_ADDRESS} to its own address and port."
-        ) from error
 
 
 def _gpus_of_slurm_task() -> list[int] | None:
@@ -123,13 +119,11 @@ def _initialize(**options: Any) -> None:
     logger.info("Waiting for all hosts to join at %s", place)
     # Python's handlers can't run until the wait is over, and there is nothing to save yet. A notebook must live on.
     signals = contextlib.nullcontext() if "ipykernel" in sys.modules else handled_by(signal.SIG_DFL)
-    with signals, _exiting_if_not_joined(place):
-        try:
-            jax.distributed.initialize(
-                initialization_timeout=JOIN_SECONDS * 3, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options
-            )
-        except (RuntimeError, ValueError, OSError) as error:
-            raise TrainingError(f"Can't join the other hosts: {one_line(error)}") from error
+    explained = explain((RuntimeError, ValueError, OSError), TrainingError, "Can't join the other hosts")
+    with signals, explained, _exiting_if_not_joined(place):
+        jax.distributed.initialize(
+            initialization_timeout=JOIN_SECONDS * 3, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **options
+        )
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ import numpy as np
 
 from flax_clm.arguments import DataTrainingArguments, ModelArguments
 from flax_clm.data.reading.files import DataFile
+from flax_clm.data.reading.rows import numbered
 from flax_clm.data.special_tokens import SpecialTokens, bare_ids
-from flax_clm.errors import ArgumentError, DataError, one_line
+from flax_clm.errors import ArgumentError, DataError, explain, one_line
 from flax_clm.evaluation.batches import Batches, check_finite_loss, perplexity
 from flax_clm.evaluation.likelihood import Continuation, PackedContinuations
 from flax_clm.formats.paths import as_path
@@ -105,14 +106,11 @@ def _rows(name: str, file: str, model_args: ModelArguments) -> list[tuple[str, A
     import datasets
 
     dataset, config, split, *_ = _DEFINITIONS[name]
-    try:
-        rows = datasets.load_dataset(
-            dataset, config, split=split, cache_dir=model_args.cache_dir, token=model_args.token
-        )
-    except Exception as error:  # it raises many kinds, for the network, the Hub and each format
-        cause = one_line(error, 200, model_args.token)
-        raise DataError(f"Can't load {dataset} from the Hub. Pass --eval_tasks {name}=FILE. ({cause})") from error
-    return [(f"{dataset}, row {number}", row) for number, row in enumerate(rows, start=1)]
+    remedy, token = f"Pass --eval_tasks {name}=FILE.", model_args.token
+    # It raises many kinds, for the network, the Hub and each format.
+    with explain(Exception, DataError, f"Can't load {dataset} from the Hub", remedy, secret=token):
+        rows = datasets.load_dataset(dataset, config, split=split, cache_dir=model_args.cache_dir, token=token)
+    return numbered(rows, dataset)
 
 
 def _continuations(questions: list[Question], model: PretrainedModel) -> list[Continuation]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from flax_clm.errors import ModelError, one_line
+from flax_clm.errors import ModelError, explain
 from flax_clm.formats import flax_msgpack, safetensors_file
 from flax_clm.formats.arrays import LazyArray
 from flax_clm.formats.files import read_json, write_json
@@ -40,11 +40,9 @@ class WeightFiles:
         tensors = {}
         opener = {SAFETENSORS: safetensors_file.read_tensors, MSGPACK: _open_msgpack, PICKLE: _open_pickle}[self.format]
         for path in self.paths:
-            try:
+            with explain((OSError, ValueError), ModelError, f"Can't read the weights in {path}"):
                 for name, tensor in opener(path).items():
                     tensors[name] = replace(tensor, make=functools.partial(_read_finite, tensor, name, path))
-            except (OSError, ValueError) as error:
-                raise ModelError(f"Can't read the weights in {path}: {one_line(error)}.") from error
         return tensors
 
 
@@ -69,10 +67,8 @@ def is_finite(array: np.ndarray) -> bool:
 
 
 def shard_names(index: Path) -> list[str]:
-    try:
+    with explain((ValueError, KeyError, TypeError, AttributeError), ModelError, f"{index} isn't an index of weights"):
         return sorted(set(read_json(index)["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"{index} isn't an index of weights: {one_line(error)}.") from error
 
 
 def is_weights_file(name: str, formats: tuple[str, ...] = FORMATS) -> bool:

@@ -14,7 +14,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from flax_clm.errors import HubError, one_line
+from flax_clm.errors import HubError, explain, one_line
 from flax_clm.formats.buckets import BucketError
 from flax_clm.formats.files import read_json, write_json
 from flax_clm.formats.paths import is_url, on_disk
@@ -44,10 +44,8 @@ def stage(
     if not run_folder:
         return
     if card := users_card(run_folder):
-        try:
+        with explain(UnicodeDecodeError, HubError, f"{card} isn't UTF-8, which the Hub needs", "Save it as UTF-8."):
             text = card.read_text("utf-8")
-        except UnicodeDecodeError:
-            raise HubError(f"{card} isn't UTF-8, which the Hub needs. Save it as UTF-8.") from None
         (folder / CARD).write_text(text, "utf-8")
         if CURVE not in text:
             (folder / CURVE).unlink(missing_ok=True)

@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from flax_clm.errors import ModelError, one_line
+from flax_clm.errors import ModelError, explain, one_line
 from flax_clm.formats.arrays import LazyArray
 from flax_clm.formats.files import read_json, write_json
 from flax_clm.formats.paths import as_path
@@ -72,7 +72,7 @@ def read_adapter(location: Location, config: DecoderConfig, folder: str = "") ->
     settings, weights, state = map(location.file, (folder + ADAPTER_SETTINGS, folder + ADAPTER, STATE))
     if not (settings and weights and (folder or state)):
         return None
-    try:
+    with explain((ValueError, KeyError, TypeError, AttributeError), ModelError, f"Can't read {location}'s adapter"):
         described, tensors = read_json(settings), read_tensors(weights)
         base = Base(described["base_model_name_or_path"], described["revision"], "")
         if state:  # only a checkpoint records the checksum
@@ -86,8 +86,6 @@ def read_adapter(location: Location, config: DecoderConfig, folder: str = "") ->
 
         params = {module: read(module, "lora_a", "lora_b") for module in lora.tensors}
         params |= {module: read(module, "lora_rows") for module in lora.tables}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"Can't read the adapter in {location}: {one_line(error)}.") from error
     return Adapter(lora, params)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flax_clm.errors import ArgumentError, ModelError, one_line
+from flax_clm.errors import ArgumentError, ModelError, explain
 from flax_clm.formats.files import read_json, write_json
 from flax_clm.formats.paths import last_folder_with
 from flax_clm.models.config import DecoderConfig
@@ -57,10 +57,8 @@ def read_generation_config(location: Location, options: Options, config: Config)
 
 
 def _read_object(path: Path) -> Options:
-    try:
+    with explain((ValueError, TypeError), ModelError, f"{path} isn't a JSON object", "Fix or replace the file."):
         return dict(read_json(path))
-    except (ValueError, TypeError) as error:
-        raise ModelError(f"{path} isn't a JSON object: {one_line(error)}. Fix or replace the file.") from error
 
 
 def special_ids(config: Config) -> Options:
@@ -95,10 +93,8 @@ def build_config(options: Options, overrides: Options | None = None) -> Config:
         options = _override(options, overrides, config_class)
     options = _with_original_length_in_rope(options)
     del options["model_type"]
-    try:
+    with explain(Exception, ModelError, "The config is invalid"):  # its validators raise several kinds
         return config_class(**{name: value for name, value in options.items() if name not in _DROPPED})
-    except Exception as error:  # its validators raise several kinds, some from huggingface_hub
-        raise ModelError(f"The config is invalid: {one_line(error)}") from error
 
 
 def _override(options: Options, overrides: Options, config_class: Any) -> Options:

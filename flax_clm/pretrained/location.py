@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flax_clm.errors import ArgumentError, ModelError, one_line
+from flax_clm.errors import ArgumentError, ModelError, explain
 from flax_clm.formats.files import file_checksum, json_checksum
 from flax_clm.formats.paths import as_path, is_url, on_disk
 from flax_clm.formats.weights import FORMATS, INDEX, MSGPACK, WeightFiles, shard_names
@@ -53,13 +53,10 @@ class Location:
             raise ModelError(f"The folder {self.name} doesn't exist.")
         from transformers.utils import cached_file
 
-        try:
+        failure = f"{self.name} is not a local folder, and the Hub didn't give its {name}"
+        remedy = "Check the name and revision, and pass --token if it is private."
+        with explain((OSError, ValueError), ModelError, failure, remedy, secret=self.token):
             found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.hub_options)
-        except (OSError, ValueError) as error:
-            raise ModelError(
-                f"{self.name} is not a local folder, and the Hub didn't give its {name}. Check the name and revision, "
-                f"and pass --token if it is private. ({one_line(error, 200, self.token)})"
-            ) from error
         return Path(found) if found else None
 
     def weights(self) -> WeightFiles:

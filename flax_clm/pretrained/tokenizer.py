@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from flax_clm.errors import ModelError, one_line
+from flax_clm.errors import ModelError, explain
 from flax_clm.formats.files import read_json, write_json
 from flax_clm.formats.paths import download_place, is_url, on_disk
 from flax_clm.models.families import Config
@@ -55,10 +55,8 @@ def load_tokenizer(location: Location, trust_remote_code: bool = False) -> Any |
             for path in location.path.glob(pattern):
                 on_disk(path)
         name = str(download_place(location.path))
-    try:
+    with explain(Exception, ModelError, f"Can't load the tokenizer in {location}"):  # the Rust library raises that
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **location.hub_options)
-    except Exception as error:  # the Rust library raises plain Exception
-        raise ModelError(f"Can't load the tokenizer in {location}: {one_line(error)}") from error
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise ModelError(f"The tokenizer in {location} has no vocabulary. Name another with --tokenizer_name.")
     return tokenizer

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from flax_clm.errors import ArgumentError, one_line
+from flax_clm.errors import ArgumentError, explain, one_line
 from flax_clm.formats.paths import as_path, make_folder
 from flax_clm.reporting.records import METRICS, Record, read_records
 
@@ -33,10 +33,8 @@ def plot(*runs: Any, path: str | os.PathLike | None = None) -> Any:
     _label(speed, "Tokens per second", lowest=0)
     speed.yaxis.set_major_formatter("{x:,.0f}")
     if path is not None:
-        try:
+        with explain(ValueError, ArgumentError, f"Can't draw {path}"):
             figure.savefig(picture := io.BytesIO(), format=Path(path).suffix[1:] or "png", dpi=120)
-        except ValueError as error:
-            raise ArgumentError(f"Can't draw {path}: {error}.") from error
         make_folder(as_path(path).parent)
         as_path(path).write_bytes(picture.getvalue())
     return figure

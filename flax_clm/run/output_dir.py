@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from flax_clm.checkpoint import Checkpoint, clear_unfinished
-from flax_clm.errors import CheckpointError
+from flax_clm.errors import CheckpointError, explain
 from flax_clm.formats.files import DRAFT, file_checksum, read_json, write_json
 from flax_clm.formats.paths import RUN_MANIFEST, as_path, copy_file, holds, is_url, make_folder, move_file, prune
 from flax_clm.formats.weights import MSGPACK, PICKLE, SAFETENSORS, is_weights_file
@@ -148,15 +148,13 @@ class OutputDir:
                 f"--output_dir {self.path} is not empty, and no run of flax_clm wrote what it holds, such as {name}. "
                 "Use another folder, or pass --overwrite_output_dir to write beside those files."
             )
-        try:
+        with explain(OSError, CheckpointError, f"Can't write to --output_dir {self.path}"):
             if is_url(self.path):
                 (self.path / _PROBE).write_bytes(b"")
                 (self.path / _PROBE).unlink()
             else:
                 existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
                 tempfile.TemporaryFile(dir=existing).close()
-        except OSError as error:
-            raise CheckpointError(f"Can't write to --output_dir {self.path}: {error.strerror or error}.") from error
 
     def check_claim(self, run_id: str, reads: list[Path]) -> None:
         """Refuse a run that would write over a file that it reads or clear one away."""

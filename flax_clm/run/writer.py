@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import yaml
 from flax_clm.arguments.resolved import RunArguments
 from flax_clm.checkpoint import check_finite, open_trained, save_checkpoint
 from flax_clm.data.loader import Position
-from flax_clm.errors import CheckpointError, FlaxClmError, ModelError, one_line
+from flax_clm.errors import CheckpointError, FlaxClmError, ModelError, explain, one_line
 from flax_clm.evaluation.best import BestSoFar
 from flax_clm.formats.buckets import BucketError
 from flax_clm.formats.files import write_json, write_text
@@ -42,15 +42,8 @@ from flax_clm.train_state import TrainState
 logger = logging.getLogger(__name__)
 
 _IF_FULL = "If the disk is full, free some space or lower --save_total_limit, and run the same command again."
+_explain_os_errors = explain(OSError, CheckpointError, "Can't write to --output_dir", _IF_FULL)
 _OF_ONE_HOST = ("coordinator_address", "num_processes", "process_id")
-
-
-@contextlib.contextmanager
-def _explain_os_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"Can't write to --output_dir: {one_line(error)}. {_IF_FULL}") from error
 
 
 class Writer:
@@ -110,7 +103,7 @@ class Writer:
                 logger.info("Pushing about every %d steps, %s", self._push_interval, reason)
         return open_stored_state(self._start, self.inputs, shapes)
 
-    @_explain_os_errors()
+    @_explain_os_errors
     def open(self) -> None:
         """Take the output folder over, and start writing records."""
         flags = self.inputs.args.flags
@@ -204,7 +197,7 @@ class Writer:
             self._push_checkpoint(params, step)
         self._has_ended = True
 
-    @_explain_os_errors()
+    @_explain_os_errors
     def finish(self, params: Any, step: int, last_step: int, train_results: Callable[[], Record]) -> None:
         """Write the finished model, which has the trained weights of `step`."""
         folder, was_over = self._output.path, self.plan.finished_step is not None

@@ -25,10 +25,8 @@ def dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[s
     if is_saved_dataset(Path(name)):
         saved = _SPLITS if has_split(Path(name), "validation") else ["train"]
         return {split: list_files([name], split, data) for split in saved}
-    # Listed first, since `datasets` passes over a folder that it can't read.
-    present = [entry.path for entry in files_under(Path(name))] if Path(name).is_dir() else []
     try:
-        splits = _load(name, present, data, model)
+        splits = _load(name, data, model)
     except FlaxClmError:
         raise
     except Exception as error:  # it raises many kinds, for the network, the Hub and each format
@@ -39,9 +37,11 @@ def dataset_splits(data: DataTrainingArguments, model: ModelArguments) -> dict[s
     return {split: splits[split] for split in _SPLITS if split in splits}
 
 
-def _load(name: str, present: list[Path], data: DataTrainingArguments, model: ModelArguments) -> dict[str, Any]:
+def _load(name: str, data: DataTrainingArguments, model: ModelArguments) -> dict[str, Any]:
     import datasets
 
+    # Listed first, since `datasets` passes over a folder that it can't read.
+    present = [entry.path for entry in files_under(Path(name))] if Path(name).is_dir() else []
     where = {"path": name, "name": data.dataset_config_name, "cache_dir": model.cache_dir, "token": model.token}
     builder = datasets.load_dataset_builder(**where)
     files = {str(split): list(names) for split, names in (builder.config.data_files or {}).items()}

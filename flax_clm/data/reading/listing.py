@@ -11,7 +11,7 @@ from flax_clm.arguments import DataTrainingArguments
 from flax_clm.data.reading.files import DataFile, format_of
 from flax_clm.data.reading.split_names import is_repository, other_split
 from flax_clm.data.reading.walking import Entry, files_under, matches
-from flax_clm.errors import DataError, one_line
+from flax_clm.errors import DataError, explain
 from flax_clm.formats.files import read_json
 from flax_clm.formats.paths import as_path
 
@@ -29,7 +29,7 @@ def list_files(
     files: dict[str, DataFile] = {}
     for name in names:
         path = as_path(name)
-        try:
+        with explain(OSError, DataError, f"Can't read {flag} {name}"):
             if path.is_file():
                 found = [DataFile(path, options)]
                 if found[0].format == "unreadable":
@@ -42,8 +42,6 @@ def list_files(
             else:
                 listed = [DataFile(entry.path, options, entry.info) for entry in _entries(path, flag, split)]
                 found = _worth_reading(name, listed, validation)
-        except OSError as error:
-            raise DataError(f"Can't read {flag} {name}: {one_line(error)}") from error
         files |= {file.identity: file for file in found}
     for file in files.values():
         if not file.is_remote:  # a remote one is checked when it is read, which saves a request

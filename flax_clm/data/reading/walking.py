@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flax_clm.errors import DataError, FlaxClmError, one_line
 from flax_clm.formats.paths import RUN_MANIFEST, as_path, is_url
 
 
@@ -24,34 +23,22 @@ class Entry(NamedTuple):
 
 def files_under(folder: Any) -> list[Entry]:
     """The files at any depth, sorted."""
-    with _explained(folder):
-        if is_url(folder):
-            entries = _without_runs(_listed(folder, folder.fs.find(folder.path, detail=True)), folder)
-        else:
-            entries = list(_walk(Entry(folder, folder.is_dir()), set()))
+    if is_url(folder):
+        entries = _without_runs(_listed(folder, folder.fs.find(folder.path, detail=True)), folder)
+    else:
+        entries = list(_walk(Entry(folder, folder.is_dir()), set()))
     return [entry for entry in entries if not entry.is_folder]
 
 
 def matches(pattern: Any) -> list[Entry]:
     """The matches, sorted. A pattern with `**` gives only files, and any other gives folders too."""
     is_deep = "**" in str(pattern)
-    with _explained(pattern):
-        if is_url(pattern):
-            entries = _listed(pattern, pattern.fs.glob(pattern.path, detail=True))
-            entries = _without_runs(entries, pattern) if is_deep else entries
-        else:
-            entries = sorted(_expand(Path(), pattern.parts, is_deep), key=lambda entry: str(entry.path))
+    if is_url(pattern):
+        entries = _listed(pattern, pattern.fs.glob(pattern.path, detail=True))
+        entries = _without_runs(entries, pattern) if is_deep else entries
+    else:
+        entries = sorted(_expand(Path(), pattern.parts, is_deep), key=lambda entry: str(entry.path))
     return [entry for entry in entries if not (is_deep and entry.is_folder)]
-
-
-@contextlib.contextmanager
-def _explained(path: Any) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each cloud's library has errors of its own
-        if isinstance(error, FlaxClmError) or not (is_url(path) or isinstance(error, OSError)):
-            raise
-        raise DataError(f"Can't list all of {path}: {one_line(error)}") from error
 
 
 def _listed(root: Any, infos: dict[str, dict[str, Any]]) -> list[Entry]:
