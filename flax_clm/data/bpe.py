@@ -1,6 +1,5 @@
 """Training a tokenizer for a model from scratch."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from flax_clm.errors import ArgumentError
 
 logger = logging.getLogger(__name__)
 
-_END_TOKEN = "<|endoftext|>"
 _STREAMED_CHARACTERS = 10**8
 _LONG_WORD = 2**11
 _ONE_WORD = re.compile(r"\w+|\s+|[^\w\s]+")
@@ -19,24 +17,17 @@ _ONE_WORD = re.compile(r"\w+|\s+|[^\w\s]+")
 
 def train_tokenizer(sources: list[Source], vocab_size: int) -> Any:
     """Trains a byte-level BPE tokenizer like GPT-2's, which can encode any text."""
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
     from transformers import GPT2Tokenizer
 
     if not sources:
         raise ArgumentError("--tokenizer_vocab_size needs text to train on, from --train_file or --dataset_name.")
     names = ", ".join(source.name for source in sources)
     logger.info("Training a tokenizer of %s tokens on %s", f"{vocab_size:,}", names)
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=[_END_TOKEN], initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator((text for source in sources for text in _texts(source)), trainer)
-    learnt = json.loads(tokenizer.to_str())["model"]
-    if len(learnt["vocab"]) < vocab_size:
-        logger.warning("The text gives only %d of the %d tokens asked for.", len(learnt["vocab"]), vocab_size)
-    return GPT2Tokenizer(vocab=learnt["vocab"], merges=[tuple(pair) for pair in learnt["merges"]])
+    texts = (text for source in sources for text in _texts(source))
+    tokenizer = GPT2Tokenizer().train_new_from_iterator(texts, vocab_size, show_progress=False)
+    if len(tokenizer) < vocab_size:
+        logger.warning("The text gives only %d of the %d tokens asked for.", len(tokenizer), vocab_size)
+    return tokenizer
 
 
 def _texts(source: Source) -> Iterator[str]:

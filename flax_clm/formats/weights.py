@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import huggingface_hub
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -116,19 +117,14 @@ def nested(tensors: Mapping[str, LazyArray]) -> dict:
 
 
 def write_safetensors(folder: Path, tensors: Mapping[str, LazyArray], max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
-    shards: list[list[str]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room:
-            shards.append([])
-            room = max_shard_bytes
-        shards[-1].append(name)
-        room -= tensor.nbytes
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, start=1):
-        path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SAFETENSORS)
-        safetensors_file.write_tensors(path, {name: tensors[name] for name in names})
-        weight_map |= dict.fromkeys(names, path.name)
-    if len(shards) > 1:
-        total = sum(tensor.nbytes for tensor in tensors.values())
-        write_json(folder / (SAFETENSORS + INDEX), {"metadata": {"total_size": total}, "weight_map": weight_map})
+    shards = huggingface_hub.split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_bytes,
+    )
+    for file, names in shards.filename_to_tensors.items():
+        safetensors_file.write_tensors(folder / file, {name: tensors[name] for name in names})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        write_json(folder / (SAFETENSORS + INDEX), index)
