@@ -8,8 +8,9 @@ import pytest
 import transformers
 import yaml
 
+from docs.make_flags import flags_page
 from flax_clm import save_pretrained
-from flax_clm.arguments.command_line import flags_page, parse_training_flags
+from flax_clm.arguments.command_line import parse_training_flags
 from flax_clm.cli import main
 from tests.helpers import ROOT, TOKENIZER, records, sample_chats, sample_text, tiny_model, write_rows
 
@@ -24,9 +25,7 @@ def test_the_python_examples_run(tmp_path):
 
 
 def test_the_page_of_flags_is_current():
-    assert (ROOT / "docs" / "flags.md").read_text() == flags_page() + "\n", (
-        "python -m flax_clm.arguments.command_line > docs/flags.md"
-    )
+    assert (ROOT / "docs" / "flags.md").read_text() == flags_page() + "\n", "python docs/make_flags.py > docs/flags.md"
 
 
 def test_the_docs_name_only_flags_and_pages_that_exist(capsys):

@@ -11,13 +11,12 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments
+from flax_clm.arguments import FLAGS, DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.arguments.fields import flag_fields, takes_several, value_type
 from flax_clm.arguments.files import boolean, integer, read_argument_file, text_reader
 from flax_clm.errors import ArgumentError
 
-_FIELDS = [field for each in (ModelArguments, DataTrainingArguments, TrainingArguments) for field in flag_fields(each)]
-_ABOUT_FLAGS = (
+ABOUT_FLAGS = (
     "Each flag is also a key of a JSON or YAML file given first, whose values flags override, and a field of an\n"
     "argument class in Python. Switch one off with `--no_FLAG`, or with `--FLAG false`.\n"
     "A value in a file is read by its flag's type, so `1.10` is still that folder's name. A repeated key is an error."
@@ -60,48 +59,29 @@ def training_parser(command: str = "train", description: str = "Train or evaluat
     parser = Parser(
         usage=f"flax-clm {command} [FILE.json | FILE.yaml] [FLAGS]",
         description=description,
-        epilog=_ABOUT_FLAGS.replace("`", ""),
+        epilog=ABOUT_FLAGS.replace("`", ""),
         argument_default=argparse.SUPPRESS,
     )
-    for field in _FIELDS:
+    for field in FLAGS.values():
         if "heading" in field.metadata:
             group = parser.add_argument_group(field.metadata["heading"])
-        help = field.metadata["help"].replace("%", "%%") + (f" [{field.default}]" if _shows_default(field) else "")
+        help = field.metadata["help"].replace("%", "%%") + (f" [{field.default}]" if shows_default(field) else "")
         if value_type(field) is bool:
             group.add_argument(f"--{field.name}", type=boolean, nargs="?", const=True, metavar="BOOL", help=help)
             group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
         else:
             reader, nargs = text_reader(field), "+" if takes_several(field) else None
-            group.add_argument(f"--{field.name}", type=reader, nargs=nargs, metavar=_placeholder(field), help=help)
+            group.add_argument(f"--{field.name}", type=reader, nargs=nargs, metavar=placeholder(field), help=help)
     return parser
 
 
-def _shows_default(field: dataclasses.Field) -> bool:
+def shows_default(field: dataclasses.Field) -> bool:
     return field.default not in (None, dataclasses.MISSING) and field.default is not False
 
 
-def _placeholder(field: dataclasses.Field) -> str:
-    return (
-        "|".join(field.metadata.get("choices", ())) or {int: "N", float: "X", str: "TEXT", bool: ""}[value_type(field)]
-    )
-
-
-def flags_page() -> str:
-    """docs/flags.md, which `python -m flax_clm.arguments.command_line` prints."""
-    lines = [
-        "# Flags",
-        "",
-        "<!-- Made from the argument classes by `python -m flax_clm.arguments.command_line`. -->",
-        "",
-        _ABOUT_FLAGS,
-    ]
-    for field in _FIELDS:
-        if "heading" in field.metadata:
-            lines += ["", f"## {field.metadata['heading']}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-        usage = f"--{field.name} {_placeholder(field)}{'...' * takes_several(field)}".strip().replace("|", r"\|")
-        meaning = re.sub(r"--\w+", r"`\g<0>`", field.metadata["help"])
-        lines.append(f"| `{usage}` | {field.default if _shows_default(field) else ''} | {meaning} |")
-    return "\n".join(lines)
+def placeholder(field: dataclasses.Field) -> str:
+    by_type = {int: "N", float: "X", str: "TEXT", bool: ""}
+    return "|".join(field.metadata.get("choices", ())) or by_type[value_type(field)]
 
 
 AllArguments = tuple[ModelArguments, DataTrainingArguments, TrainingArguments]
@@ -127,8 +107,12 @@ def parse_preview_flags(argv: list[str]) -> tuple[AllArguments, int]:
 
 
 def _file_and_flags(argv: list[str], parser: Parser) -> dict[str, Any]:
-    has_file = bool(argv) and not argv[0].startswith("-")
-    return (_read_arguments(Path(argv[0]), parser) if has_file else {}) | parser.parse(argv[has_file:])
+    if not argv or argv[0].startswith("-"):
+        return parser.parse(argv)
+    values = read_argument_file(Path(argv[0]))
+    # The parser knows a command's own flags, such as --blocks, and what to suggest for a mistyped one.
+    others = [f"--{name}={values.pop(name)}" for name in list(values) if name not in FLAGS]
+    return values | parser.parse(others) | parser.parse(argv[1:])
 
 
 def _as_arguments(values: dict[str, Any]) -> AllArguments:
@@ -136,15 +120,3 @@ def _as_arguments(values: dict[str, Any]) -> AllArguments:
         return argument_class(**{f.name: values[f.name] for f in flag_fields(argument_class) if f.name in values})
 
     return build(ModelArguments), build(DataTrainingArguments), build(TrainingArguments)
-
-
-def _read_arguments(path: Path, parser: Parser) -> dict[str, Any]:
-    fields = {field.name: field for field in _FIELDS}
-    values = read_argument_file(path, fields)
-    # The parser knows a command's own flags, such as --blocks, and what to suggest for a mistyped one.
-    others = [f"--{name}={values.pop(name)}" for name in list(values) if name not in fields]
-    return values | parser.parse(others)
-
-
-if __name__ == "__main__":
-    print(flags_page())

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from flax_clm.arguments import FLAGS
 from flax_clm.arguments.fields import takes_several, value_type
 from flax_clm.errors import ArgumentError, one_line
 
@@ -19,8 +20,6 @@ _TRUE_WORDS = ("true", "yes", "on")
 _FALSE_WORDS = ("false", "no", "off")
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
-
-Fields = dict[str, dataclasses.Field]
 
 
 def boolean(text: str) -> bool:
@@ -90,13 +89,13 @@ def _load(path: Path) -> Any:
     raise ArgumentError(f"{path} is neither a flag nor a .json or .yaml file of arguments. See --help.")
 
 
-def read_argument_file(path: Path, fields: Fields) -> dict[str, Any]:
-    """The values by their flags' names. A key that names none of `fields` is left for the caller to judge."""
+def read_argument_file(path: Path) -> dict[str, Any]:
+    """The values by their flags' names. A key that names no flag is left for the caller to judge."""
     try:
         given = _load(path)
         if not isinstance(given, dict):
             raise ValueError("it must map flags' names to their values")
-        pairs = [_flag_and_value(str(key), value, fields) for key, value in given.items() if value is not None]
+        pairs = [_flag_and_value(str(key), value) for key, value in given.items() if value is not None]
         _refuse_repeats(name for name, _ in pairs)
     except ArgumentError:
         raise
@@ -108,22 +107,22 @@ def read_argument_file(path: Path, fields: Fields) -> dict[str, Any]:
     return {name: value for name, value in pairs if value is not None}
 
 
-def _flag_and_value(key: str, value: Any, fields: Fields) -> tuple[str, Any]:
+def _flag_and_value(key: str, value: Any) -> tuple[str, Any]:
     name = key.replace("-", "_")
-    if name in fields:
-        return name, _typed(fields[name], value, fields)
-    switched_off = fields.get(name.removeprefix("no_"))
+    if name in FLAGS:
+        return name, _typed(FLAGS[name], value)
+    switched_off = FLAGS.get(name.removeprefix("no_"))
     if switched_off and value_type(switched_off) is bool:
         # `no_shuffle: true` stands for the bare flag, and `no_shuffle: false` for its absence.
         return (switched_off.name, False) if _scalar(switched_off, value) else (name, None)
     return name, value
 
 
-def _typed(field: dataclasses.Field, value: Any, fields: Fields) -> Any:
+def _typed(field: dataclasses.Field, value: Any) -> Any:
     if field.name == "mixture" and isinstance(value, list):
-        return [_source(entry, fields) for entry in value]
+        return [_source(entry) for entry in value]
     if field.name == "mixture" and isinstance(value, dict):
-        return {str(name): _source(entry, fields) for name, entry in value.items()}
+        return {str(name): _source(entry) for name, entry in value.items()}
     if "convert" in field.metadata and isinstance(value, dict | list):
         return _like_json(value)
     if takes_several(field) and isinstance(value, list):
@@ -142,14 +141,14 @@ def _scalar(field: dataclasses.Field, value: Any) -> Any:
         raise ValueError(f"{field.name} must be {_EXPECTED[value_type(field)]}, not {text!r}") from None
 
 
-def _source(entry: Any, fields: Fields) -> Any:
+def _source(entry: Any) -> Any:
     """One source of a mixture. What is wrong with its shape or its keys is reported when the mixture is checked."""
     if not isinstance(entry, dict):
         return entry
     source = {}
     for key, value in entry.items():
-        if key in fields and value is not None:
-            source[str(key)] = _typed(fields[key], value, fields)
+        if key in FLAGS and value is not None:
+            source[str(key)] = _typed(FLAGS[key], value)
         elif key == "name" and isinstance(value, str):
             source["name"] = str(value)
         else:

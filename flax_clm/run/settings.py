@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flax_clm.arguments import DataTrainingArguments, ModelArguments, TrainingArguments, as_list
+from flax_clm.arguments import FLAGS, DataTrainingArguments, as_list
 from flax_clm.arguments.fields import Compared, flag_fields
 from flax_clm.checkpoint import Checkpoint
 from flax_clm.data.corpus import Corpus
@@ -28,13 +28,8 @@ from flax_clm.run.inputs import LeadersInputs
 Notes = dict[str, Any]  # what a checkpoint, or the manifest of a finished run, says about the run
 Changes = dict[str, str]  # a sentence for each setting that differs, by its key
 
-_FLAGS = {
-    field.name: field
-    for each in (ModelArguments, DataTrainingArguments, TrainingArguments)
-    for field in flag_fields(each)
-}
-_BY_VALUE = [name for name, field in _FLAGS.items() if field.metadata["compared"] is Compared.BY_VALUE]
-_BY_RESULT = [name for name, field in _FLAGS.items() if field.metadata["compared"] is Compared.BY_RESULT]
+_BY_VALUE = [name for name, field in FLAGS.items() if field.metadata["compared"] is Compared.BY_VALUE]
+_BY_RESULT = [name for name, field in FLAGS.items() if field.metadata["compared"] is Compared.BY_RESULT]
 _DATA_FLAGS = {field.name for field in flag_fields(DataTrainingArguments)} | {"do_eval", "chat_template"}
 _TITLES = {
     "batch_size": "the global batch size (devices x per-device batch x accumulation, or --total_train_batch_size)",
@@ -82,13 +77,13 @@ class Identity:
 
     def _differing_flags(self, notes: Notes, names: Sequence[str]) -> list[_Difference]:
         """A flag that is newer than the stored run has, as its default, what that run did."""
-        both = [(name, notes["arguments"].get(name, _FLAGS[name].default), self.arguments[name]) for name in names]
+        both = [(name, notes["arguments"].get(name, FLAGS[name].default), self.arguments[name]) for name in names]
         return [_Difference(f"--{name}", old, new) for name, old, new in both if old != new]
 
     def changed_settings(self, notes: Notes) -> Changes:
         if "settings" not in notes:  # from the predecessor, or from a loop of the user's own
             return {}
-        saved = {name: _FLAGS[name].default for name in _BY_VALUE} | notes["settings"]
+        saved = {name: FLAGS[name].default for name in _BY_VALUE} | notes["settings"]
         # A key that only one side has is a difference too.
         keys = [key for key in self.settings | saved if saved.get(key, "unknown") != self.settings.get(key, "unknown")]
         # `auto` may mean another type on other hardware, and a type by name may be the one that `auto` meant.
