@@ -258,7 +258,7 @@ class _Loop:
             if evaluation.results:
                 self._report({"step": step} | evaluation.results)
             if writer := self.writer.value:
-                writer.add_samples(step, evaluation.samples)
+                writer.records.add_samples(step, evaluation.samples)
         if self.plan.has_stalled(self.step, self.best):
             logger.info("Ending at step %d: eval_loss has stopped falling", self.step)
             self.meter.end_period()
@@ -266,7 +266,7 @@ class _Loop:
     def _report(self, record: Record) -> None:
         record = self.callbacks.measure(record, self.state)
         if writer := self.writer.value:
-            writer.add_record(record)
+            writer.records.add(record)
             self.callbacks.show(record)
 
     def _collective_finish(self) -> Any:
@@ -290,4 +290,5 @@ class _Loop:
 
     def _collective_result(self, params: Any, interrupted: bool) -> TrainResult:
         model = self.inputs.model_with(params, self.state.frozen)
-        return TrainResult(model, self.state, self.writer.collective_call(Writer.history), interrupted)
+        history = self.writer.collective_call(lambda writer: writer.records.history)
+        return TrainResult(model, self.state, history, interrupted)

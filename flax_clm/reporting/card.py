@@ -21,6 +21,7 @@ _SHOWN_ARGUMENTS = (
     *("lr_scheduler_type", "reduce_loss", "seed"),
 )
 _SHOWN_IF_SET = ("warmup_ratio", "final_lr_ratio", "batch_size_rampup_steps", "lora_rank", "lora_alpha")
+_SHOWN_SETTINGS = {"batch_size": "batch size", "block_size": "block size", "compute_dtype": "dtype"}
 _OPTIMIZERS = {"adamw": "AdamW", "adafactor": "Adafactor", "muon": "Muon and AdamW"}
 
 
@@ -68,7 +69,7 @@ def write_card(
         facts |= {"Base model": about["start"], "Training data": about["data"]}
     sections = [f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---", f"# {_as_text(name)}", _SUMMARY, _table(facts)]
     if about:
-        sections += ["## Hyperparameters", _table(_hyperparameters(run) | about["shape"])]
+        sections += ["## Hyperparameters", _table(_hyperparameters(run))]
     if history:
         sections += ["## Results", _table(_results(history))]
     if curve := loss_curve_svg(history):
@@ -82,7 +83,9 @@ def write_card(
 def _hyperparameters(run: dict[str, Any]) -> dict[str, Any]:
     given, optimizer = run["arguments"], _OPTIMIZERS[run["settings"]["optim"]]
     names = [name for name in _SHOWN_ARGUMENTS if name in given and ("Adam" in optimizer or "adam" not in name)]
-    return {"optimizer": optimizer} | {name: given[name] for name in [*names, *filter(given.get, _SHOWN_IF_SET)]}
+    flags = {name: given[name] for name in [*names, *filter(given.get, _SHOWN_IF_SET)]}
+    settings = {title: run["settings"][key] for key, title in _SHOWN_SETTINGS.items()}
+    return {"optimizer": optimizer} | flags | {"steps": run["total_steps"]} | settings
 
 
 def _results(history: list[Record]) -> dict[str, Any]:

@@ -24,13 +24,12 @@ from flax_clm.train_state import TrainState
 logger = logging.getLogger(__name__)
 
 
-def provenance(inputs: LeadersInputs, plan: Plan, stored_notes: dict[str, Any]) -> dict[str, Any]:
+def provenance(inputs: LeadersInputs, stored_notes: dict[str, Any]) -> dict[str, Any]:
     """For the model card, which names what is on the Hub but gives away no local path."""
 
     def on_hub(name: str | None) -> str | None:
         return name if name and not as_path(name).exists() else None
 
-    assert inputs.train is not None
     base, dataset = on_hub(inputs.args.model.model_name_or_path), on_hub(inputs.args.data.dataset_name)
     origin = {"base_model": base, "start": base or ("a local model" if inputs.weights else "none, from scratch")}
     stored = stored_notes.get("provenance", origin)
@@ -38,12 +37,6 @@ def provenance(inputs: LeadersInputs, plan: Plan, stored_notes: dict[str, Any]) 
         **{key: stored[key] for key in origin},
         "dataset": dataset,
         "data": dataset or ", ".join(name or _short_name(options) for name, _, options in inputs.args.data.sources()),
-        "shape": {
-            "steps": plan.total_steps,
-            "batch size": plan.order.batch_size,
-            "block size": inputs.train.size,
-            "dtype": np.dtype(inputs.model.decoder.dtype).name,
-        },
     }
 
 

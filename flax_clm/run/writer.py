@@ -31,7 +31,7 @@ from flax_clm.pretrained.model import PretrainedModel, save_pretrained
 from flax_clm.reporting import records
 from flax_clm.reporting.card import write_card
 from flax_clm.reporting.records import Record, Records
-from flax_clm.reporting.trackers import DATE, Samples, run_info
+from flax_clm.reporting.trackers import DATE, run_info
 from flax_clm.run import describing
 from flax_clm.run.extensions import Extensions
 from flax_clm.run.output_dir import OutputDir
@@ -62,7 +62,7 @@ class Writer:
 
         first_start = (start.notes.get("first_start") if is_own else None) or time.strftime(DATE)
         info = run_info(start.run_id, training, inputs.args.flags, first_start)
-        self._records = Records(output.path, training.trackers, info, start.step if is_own else None, history)
+        self.records = Records(output.path, training.trackers, info, start.step if is_own else None, history)
         # What each checkpoint says about the run.
         self._notes = identity.notes() | {
             "id": start.run_id,
@@ -70,8 +70,7 @@ class Writer:
             "total_steps": plan.total_steps,
             "tokenizer_recipe": inputs.tokenizer_recipe,
             "first_start": first_start,
-            "run_name": info.name,
-            "provenance": describing.provenance(inputs, plan, start.notes),
+            "provenance": describing.provenance(inputs, start.notes),
         }
         if not start.is_finished:
             describing.log_plan(inputs, plan, start)
@@ -117,16 +116,7 @@ class Writer:
             write_text(
                 self._output.path / records.ARGUMENTS, yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
             )
-        self._records.open()
-
-    def add_record(self, record: Record) -> None:
-        self._records.add(record)
-
-    def add_samples(self, step: int, samples: Samples) -> None:
-        self._records.add_samples(step, samples)
-
-    def history(self) -> list[Record]:
-        return self._records.history
+        self.records.open()
 
     def start_save(self, state: Any, position: Position, counters: dict, best: BestSoFar, is_extra: bool) -> None:
         """`state` is a copy in the host's memory. It is written in the background."""
@@ -137,11 +127,11 @@ class Writer:
             options: dict[str, Any] = {"position": position, "save_optimizer": self._args.save_optimizer, "run": notes}
             checkpoint = save_checkpoint(self._output.make_room(step), state, self.inputs.model, **options)
             self._output.add(checkpoint)
-            self._records.add_files("checkpoint", step, checkpoint.path, [*checkpoint.record["files"], STATE])
+            self.records.add_files("checkpoint", step, checkpoint.path, [*checkpoint.record["files"], STATE])
             if step // self._push_interval > self._pushed_step // self._push_interval:
                 self._push_checkpoint(state.params, step)
 
-        self._records.flush()
+        self.records.flush()
         self._saving, self._unproven_step = self._thread.submit(save), step
 
     def rotate_if_proven(self, good_step: int, best_step: int | None) -> None:
@@ -205,11 +195,11 @@ class Writer:
             logger.info("The finished model has the weights of step %d, the checkpoint with the lowest eval_loss", step)
         check_finite(params, step)
         model = self._model_with(params)
-        if evaluation := self._records.evaluation_at(step):
+        if evaluation := self.records.evaluation_at(step):
             write_json(folder / records.EVAL_RESULTS, {name: evaluation[name] for name in evaluation if name != "step"})
         elif not was_over:
             (folder / records.EVAL_RESULTS).unlink(missing_ok=True)  # they were an earlier model's
-        self._records.flush()
+        self.records.flush()
 
         # Exporting a finished run again would undo the user's edits to its files.
         is_exported = was_over and _has_readable_safetensors(folder)
@@ -217,7 +207,7 @@ class Writer:
         if not is_exported:
             logger.info("Saving the finished model")
             files = save_pretrained(model, folder)
-        history = [record for record in self.history() if record["step"] <= step]
+        history = [record for record in self.records.history if record["step"] <= step]
         files += write_card(folder, folder.resolve().name, model, self._notes, history)
         if not (is_exported and (folder / records.TRAIN_RESULTS).exists()):
             write_json(folder / records.TRAIN_RESULTS, train_results())
@@ -229,7 +219,7 @@ class Writer:
         elif not was_over:
             self._rotate(last_step, step)
         if not is_exported:
-            self._records.add_files("model", step, folder, files)
+            self.records.add_files("model", step, folder, files)
         if self._pusher:
             self._pusher.push(model, self._notes, step, folder)
         self._has_ended = True
@@ -243,7 +233,7 @@ class Writer:
         if self._pusher:
             self._pusher.close()
         try:
-            self._records.close(has_failed=not self._has_ended)
+            self.records.close(has_failed=not self._has_ended)
         except BucketError:
             # It would hide why the run is ending. The records up to the last checkpoint are in the bucket already.
             if self._has_ended:
