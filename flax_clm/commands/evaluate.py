@@ -31,12 +31,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Evaluate the model named. It removes nothing, and leaves a training run's records alone."""
     resolved = resolve(Job.EVALUATE, model_args, data_args.with_datasets(None, eval_dataset), args)
-    with collective_start(resolved, functools.partial(_Reporter, resolved)) as (
-        inputs,
-        leader,
-        interrupts,
-        parallelism,
-    ):
+    with collective_start(resolved, functools.partial(_Reporter, resolved)) as started:
+        inputs, leader, interrupts, parallelism = started
         evaluator = inputs.evaluator(parallelism)
         shapes = TrainState(None, inputs.model.params, None, None, None, inputs.model.decoder, None)
         stored = leader.collective_map(lambda reporter: reporter.inputs.open_params())

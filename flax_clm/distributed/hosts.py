@@ -123,10 +123,6 @@ class OnLeader(Generic[Value]):
         return cast(Result, collective_exchange(self.collective_map(work).value)[_leader])
 
 
-def collective_on_leader(make: Callable[[], Result]) -> OnLeader[Result]:
-    return OnLeader[None](None).collective_map(lambda _: make())
-
-
 def collective_on_each(work: Callable[[], Result]) -> Result:
     """Do `work` on every host. If it raises on any, it raises on all."""
     if not are_several():

@@ -145,12 +145,6 @@ class BucketPath(CloudPath):
         self.fs.pipe_file(self.path, data)
         return len(data)
 
-    def write_text(
-        self, data: str, encoding: str | None = None, errors: str | None = None, newline: str | None = None
-    ) -> int:
-        self.write_bytes(data.encode(encoding or "utf-8", errors or "strict"))
-        return len(data)
-
     def unlink(self, missing_ok: bool = False) -> None:
         # Missing is always fine: an attempt may have removed it, and only the answer was lost.
         with contextlib.suppress(FileNotFoundError):

@@ -70,7 +70,7 @@ def move_in(draft: Path, folder: Path, names: list[str]) -> None:
 def write_text(path: Path, text: str) -> None:
     """Afterwards `path` holds either all of `text` or what it held before."""
     if is_url(path):
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(text.encode())
         return
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")

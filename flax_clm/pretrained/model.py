@@ -100,21 +100,18 @@ def open_pretrained(location: Location, config_overrides: str | None) -> Pretrai
     config = build_config(options, overrides)
     decoder = Decoder(decoder_config(config))
     adapter = read_adapter(location, decoder.config)
-    params = _open_params(location, config, overrides, adapter)
+    params = open_params(location, config, overrides)
     generation_config = read_generation_config(location, options, config)
     return PretrainedModel(config, decoder, params, None, generation_config, adapter, local_base(location))
 
 
 def open_params(location: Location, config: Config, overrides: Options) -> Params:
     """The weights, not yet read. If they may not have been trained as `config` says, `overrides` must settle that."""
-    return _open_params(location, config, overrides, read_adapter(location, decoder_config(config)))
-
-
-def _open_params(location: Location, config: Config, overrides: Options, adapter: Adapter | None) -> Params:
-    if adapter:
+    decoder = decoder_config(config)
+    if adapter := read_adapter(location, decoder):
         location = base_location(adapter.lora, location)
         overrides = config_options(config)  # the LoRA run has settled every ambiguous option
-    files, decoder = location.weights(), decoder_config(config)
+    files = location.weights()
     if location.file(ADAPTER_SETTINGS):
         raise ModelError(
             f"{location} has an adapter beside its weights, and the files don't say if it is merged into them.\n"

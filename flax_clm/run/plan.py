@@ -59,7 +59,7 @@ class Plan:
             return self.start_step
         return min(self.args.stop_steps or self.total_steps, self.total_steps)
 
-    @functools.cached_property
+    @property
     def learning_rate_fn(self) -> optax.Schedule:
         return schedule_of(vars(self.args), self.total_steps)
 
@@ -116,10 +116,6 @@ class Plan:
 
     def _ends_epoch(self, step: int) -> bool:
         return any(step in ends for ends in self._epoch_ends)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """It is pickled for the other hosts, without what it has cached."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
 def warmup_steps_of(flags: dict[str, Any], total_steps: int) -> int:

@@ -54,7 +54,7 @@ class Started(NamedTuple, Generic[Found]):
 def collective_start(args: RunArguments, find: Callable[[contextlib.ExitStack], Found]) -> Iterator[Started[Found]]:
     """`find` runs on the leader, and what it adds to the stack is closed at the end."""
     with collective_join(args) as interrupts, contextlib.ExitStack() as stack:
-        leader = hosts.collective_on_leader(interrupts.interruptible(lambda: find(stack)))
+        leader = OnLeader(stack).collective_map(interrupts.interruptible(find))
         inputs = _collective_share(args, leader.map(lambda found: found.inputs), interrupts)
         decoder = inputs.model.decoder
         if args.job is not Job.DRY_RUN:
