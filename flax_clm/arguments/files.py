@@ -84,21 +84,19 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _load(path: Path) -> Any:
     if path.suffix.lower() == ".json":
         return json.loads(path.read_bytes(), object_pairs_hook=_json_object, parse_int=_Unquoted, parse_float=_Unquoted)
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return yaml.load(path.read_bytes(), _TextLoader)
-    raise ArgumentError(f"{path} is neither a flag nor a .json or .yaml file of arguments. See --help.")
+    return yaml.load(path.read_bytes(), _TextLoader)
 
 
 def read_argument_file(path: Path) -> dict[str, Any]:
     """The values by their flags' names. A key that names no flag is left for the caller to judge."""
+    if path.suffix.lower() not in (".json", ".yaml", ".yml"):
+        raise ArgumentError(f"{path} is neither a flag nor a .json or .yaml file of arguments. See --help.")
     try:
         given = _load(path)
         if not isinstance(given, dict):
             raise ValueError("it must map flags' names to their values")
         pairs = [_flag_and_value(str(key), value) for key, value in given.items() if value is not None]
         _refuse_repeats(name for name, _ in pairs)
-    except ArgumentError:
-        raise
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         # YAML's message quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)

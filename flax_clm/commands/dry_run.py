@@ -219,9 +219,8 @@ def _remedy(step: AbstractStep, available: int) -> tuple[str | None, str | None]
     first = bisect.bisect_left(candidates, True, key=fits)
     if first < len(candidates):
         alters_ramp = step.args.batch_size_rampup_steps and "per_device_train_batch_size" in candidates[first]
-        return _spelt(
-            candidates[first]
-        ), "Smaller micro-batches make the ramp-up's steps finer." if alters_ramp else None
+        advice = "Smaller micro-batches make the ramp-up's steps finer." if alters_ramp else None
+        return _spelt(candidates[first]), advice
     return None, _advice(step.with_flags(candidates[-1] if candidates else {}), available)
 
 

@@ -165,9 +165,8 @@ class OutputDir:
         if run_id == self.run_id or not self._has_work_to_keep():
             return
         for path in reads:
-            if any(holds(path, self.replaced / name) for name in self._manifest.replaced) and holds(
-                self.replaced, path
-            ):
+            is_cleared = any(holds(path, self.replaced / name) for name in self._manifest.replaced)
+            if is_cleared and holds(self.replaced, path):
                 raise CheckpointError(f"Starting afresh clears {self.replaced}, but this run reads {path}. {remedy}")
 
     def lock(self) -> None:

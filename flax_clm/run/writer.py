@@ -17,7 +17,7 @@ import yaml
 from flax_clm.arguments.resolved import RunArguments
 from flax_clm.checkpoint import check_finite, open_trained, save_checkpoint
 from flax_clm.data.loader import Position
-from flax_clm.errors import CheckpointError, FlaxClmError, ModelError, explain, one_line
+from flax_clm.errors import CheckpointError, ModelError, explain
 from flax_clm.evaluation.best import BestSoFar
 from flax_clm.formats.buckets import BucketError
 from flax_clm.formats.files import write_json, write_text
@@ -157,12 +157,11 @@ class Writer:
 
     def wait_for_save(self) -> None:
         saving, self._saving = self._saving, None
-        error = saving.exception() if saving else None
-        if isinstance(error, FlaxClmError):
-            raise error
-        if error:  # the libraries that write weights and tokenizers raise more than OSError
-            cause = f"Can't save the checkpoint: {one_line(error)}. Earlier ones are untouched."
-            raise CheckpointError(f"{cause} {_IF_FULL}") from error
+        remedy = f"Earlier ones are untouched. {_IF_FULL}"
+        if saving:
+            # The libraries that write weights and tokenizers raise more than OSError.
+            with explain(Exception, CheckpointError, "Can't save the checkpoint", remedy):
+                saving.result()
 
     def open_weights_of(self, step: int, state: TrainState) -> Any:
         """The trained weights in that step's checkpoint, not yet read."""
