@@ -25,8 +25,9 @@ import flax_clm
 from flax_clm.distributed import sharding
 from flax_clm.formats.files import make_durable
 from flax_clm.loop import TrainResult
-from flax_clm.models.decoder import Decoder, param_shapes
+from flax_clm.models.decoder import Decoder
 from flax_clm.models.families import decoder_config
+from flax_clm.models.fresh import param_shapes
 from flax_clm.pretrained.config import build_config
 
 RUNS = 5

@@ -20,6 +20,7 @@ from workloads import WORKLOADS, Workload
 
 # From a profile of GPT-2's step on an H100 80GB.
 _FLOPS = {"narrow product": 750e12, "float32 product": 50e12, "attention": 235e12}
+_ATTENTION_PRODUCTS = {"attention_forward": 2, "attention_dq": 3, "attention_dkv": 4}
 _BYTES_A_SECOND = 2.7e12
 _LAUNCH_SECONDS = 2e-6
 
@@ -110,11 +111,22 @@ def _cost(instruction: Instruction, program: Program) -> tuple[str, float]:
         products = 5 if "Backward" in target else 2
         visible = 0.5 if "CAUSAL" in instruction.attributes else 1
         return "attention", products * visible * 2 * math.prod(q.shape) * k.shape[1] / _FLOPS["attention"]
+    if kernel := instruction.attribute(r"(\w+)/triton_kernel_call"):
+        return _triton_cost(kernel, instruction)
     if instruction.opcode == "fusion":
         body = program[instruction.attribute(r"calls=(%[\w.-]+)")]
         read = sum(_bytes_taken(each, body) for each in body if each.opcode == "parameter")
     kind = "unknown kernels" if instruction.opcode in ("custom-call", "conditional") else "memory-bound"
     return kind, max(read + instruction.nbytes, 0) / _BYTES_A_SECOND
+
+
+def _triton_cost(kernel: str, instruction: Instruction) -> tuple[str, float]:
+    if kernel not in _ATTENTION_PRODUCTS:
+        moved = instruction.nbytes + sum(operand.nbytes for operand in instruction.operands)
+        return "memory-bound", moved / _BYTES_A_SECOND
+    like_q = instruction.results[0] if kernel == "attention_forward" else instruction.operands[4].results[0]
+    flops = _ATTENTION_PRODUCTS[kernel] * math.prod(like_q.shape) * like_q.shape[1]
+    return "attention", flops / _FLOPS["attention"]
 
 
 def _bytes_taken(value: Instruction, body: list[Instruction]) -> float:
@@ -148,7 +160,7 @@ def estimate(workload: Workload, flags: dict) -> tuple[list[Kernel], float]:
     model = model_of(resolved, build_config(workload.config))
     lora = lora_of(resolved, model, None) if workload.lora_rank else None
     with absent_devices(model.decoder.hardware) as devices:
-        compiled = AbstractStep(args, model.decoder, lora, workload.block_size, False, devices).compile()
+        compiled = AbstractStep(args, model.decoder, lora, workload.block_size, workload.is_packed, devices).compile()
     return list(kernels(parse(compiled.as_text()), args.gradient_accumulation_steps)), program_bytes(compiled) / 2**30
 
 

@@ -1,38 +1,36 @@
-"""Tokens a second of flax_clm's real training loop, beside PyTorch and the predecessor.
+"""Tokens a second of flax_clm's real training loop, beside PyTorch, keras-hub and the predecessor.
 
-    python benchmarks/throughput.py cpu --chart docs/speed.svg
-    python benchmarks/throughput.py gpt2 gpt2-large-batch gpt2-dropout gpt_neo llama
-    python benchmarks/throughput.py 'small-*' --trainers flax_clm eager
+    python benchmarks/throughput.py gpt2 gpt2-dropout gpt_neo llama --chart docs/speed.svg
+    python benchmarks/throughput.py cpu 'small-*' --trainers flax_clm eager
 
 Each trainer runs in a process of its own, on one device, with empty compilation caches and the same tokens: installed
-Python sources. A rate is that of the median window of steps, after one that warms up. On a CPU, MFU is a share of
-what a large float32 product reaches there.
+Python sources. After a window of steps that warms up, they take turns, a window each. A step's time and a lead are
+medians over those rounds. On a CPU, MFU is a share of what a large float32 product reaches there.
 """
 
 import argparse
+import contextlib
 import fnmatch
 import json
-import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from trainers import TRAINERS, Timing
-from workloads import WORKLOADS, Workload, source_tokens
+from trainers import TRAINERS
+from turns import Contestant, shared_environment
+from workloads import END_TOKEN, WINDOWS, WORKLOADS, Workload, source_tokens
 
 PEERS = {
     "eager": "transformers, eager",
     "compiled": "transformers, compiled",
     "lean": "lean PyTorch, compiled",
     "predecessor": "run_clm_flax.py's recipe",
+    "keras": "keras-hub on JAX",
 }
-_COLUMNS = ["Workload", "Trainer", "Tokens a second", "Step, ms", "flax_clm's lead", "MFU", "Peak GiB", "First step, s"]
+_COLUMNS = ["Workload", "Trainer", "Tokens a second", "Step, ms", "Lead (range)", "MFU", "Peak GiB", "First step, s"]
 HEADER = f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|"
-_OLD_PACKAGES = Path(tempfile.gettempdir(), "flax_clm-benchmarks", f"transformers-4.57-{sys.version_info.minor}")
 
 
 def prepare(workload: Workload, folder: Path) -> dict:
@@ -42,15 +40,20 @@ def prepare(workload: Workload, folder: Path) -> dict:
     import flax_clm
     from flax_clm.commands.check import measured_tflops
     from flax_clm.distributed.sharding import local_hardware
-    from flax_clm.models.decoder import Decoder, init_params
+    from flax_clm.models.decoder import Decoder
     from flax_clm.models.families import decoder_config
+    from flax_clm.models.fresh import init_params
     from flax_clm.pretrained.config import build_config
     from flax_clm.reporting.flops import flops_per_token
 
     config, count = build_config(workload.config), workload.steps * workload.rows * workload.block_size
     (folder / "config.json").write_text(json.dumps(workload.config))
     tokens = source_tokens(count, min(config.vocab_size, 32768))
-    np.save(folder / "blocks.npy", np.resize(tokens, (workload.steps * workload.rows, workload.block_size)))
+    blocks = np.resize(tokens, (workload.steps * workload.rows, workload.block_size))
+    if workload.is_packed:
+        ends = np.random.default_rng(0).integers(50, 700, count // 50).cumsum()  # the lengths of chats
+        blocks.flat[ends[ends < count]] = END_TOKEN
+    np.save(folder / "blocks.npy", blocks)
     decoder = Decoder(decoder_config(config))
     if workload.lora_rank:
         params = init_params(decoder.config, jax.random.PRNGKey(0))
@@ -64,49 +67,46 @@ def prepare(workload: Workload, folder: Path) -> dict:
     }
 
 
-def in_own_process(name: str, job: str, folder: str, timeout: float | None = None, variables: dict | None = None):
-    environment = os.environ | (variables or {})
-    environment |= {"TRANSFORMERS_VERBOSITY": "error", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/{job}"}
-    environment.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    if job == "predecessor":
-        if not _OLD_PACKAGES.exists():
-            install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", _OLD_PACKAGES]
-            subprocess.run([*install, "transformers==4.57.6", "scipy"], check=True)
-        environment |= {"PYTHONPATH": str(_OLD_PACKAGES), "USE_TORCH": "0"}
-    command = [sys.executable, __file__, name, "--child", job, folder]
-    return json.loads(subprocess.check_output(command, env=environment, timeout=timeout).splitlines()[-1])
-
-
 def applies(trainer: str, workload: Workload) -> bool:
-    families = {"lean": ["gpt2"], "predecessor": ["gpt2", "gpt_neo"]}.get(trainer)
+    families = {"lean": ["gpt2"], "keras": ["gpt2"], "predecessor": ["gpt2", "gpt_neo"]}.get(trainer)
     return families is None or workload.config["model_type"] in families
 
 
-def row(name: str, trainer: str, timing: Timing, started_at: float, sizes: dict, rates: dict[str, float]) -> str:
-    """A line of the table. This trainer's rate is added to `rates`, which has those of the same workload."""
-    rate = rates[trainer] = statistics.median(timing.rates[1:])
+def compare(name: str, trainers: list[str], start_together: bool = False) -> dict[str, float]:
+    """Print a row for each trainer, and return their rates. Leads are those of the first."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        command = [sys.executable, __file__, name, "--prepare", folder]
+        sizes = json.loads(subprocess.check_output(command, env=shared_environment()).splitlines()[-1])
+        contestants = []
+        for trainer in [trainer for trainer in trainers if applies(trainer, WORKLOADS[name])]:
+            contestants.append(stack.enter_context(contextlib.closing(Contestant(name, trainer, folder))))
+            if not start_together:
+                contestants[-1].wait()
+        for contestant in contestants:
+            if start_together:
+                contestant.wait()
+        for _ in range(WINDOWS):
+            for contestant in contestants:
+                contestant.take_turn()
+    return {each.trainer: _report(name, each, contestants[0], sizes) for each in contestants}
+
+
+def _report(name: str, contestant: Contestant, first: Contestant, sizes: dict) -> float:
+    workload = WORKLOADS[name]
+    step = np.median(contestant.seconds[1:]) / workload.window_steps
+    rate, leads = workload.rows * workload.block_size / step, np.divide(contestant.seconds[1:], first.seconds[1:])
     cells = [
         name,
-        PEERS.get(trainer, trainer),
+        PEERS.get(contestant.trainer, contestant.trainer),
         f"{rate:,.0f}",
-        f"{1e3 * WORKLOADS[name].rows * WORKLOADS[name].block_size / rate:.1f}",
-        f"{rates.get('flax_clm', np.nan) / rate:.2f}x",
+        f"{1e3 * step:.1f}",
+        "" if contestant is first else f"{np.median(leads):.2f}x ({leads.min():.2f} to {leads.max():.2f})",
         f"{rate * sizes['flops'] / sizes['peak']:.0%}",
-        f"{timing.peak_bytes / 2**30:.1f}",
-        f"{timing.first_step_at - started_at:.1f}",
+        f"{contestant.peak_bytes / 2**30:.1f}",
+        f"{contestant.seconds[0] - (workload.window_steps - 1) * step:.1f}",
     ]
-    return f"| {' | '.join(cells)} |"
-
-
-def compare(name: str, trainers: list[str]) -> dict[str, float]:
-    rates: dict[str, float] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = in_own_process(name, "prepare", folder)
-        for trainer in [trainer for trainer in trainers if applies(trainer, WORKLOADS[name])]:
-            started_at = time.time()
-            timing = Timing(*in_own_process(name, trainer, folder))
-            print(row(name, trainer, timing, started_at, sizes, rates), flush=True)
-    return rates
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return rate
 
 
 def draw(results: dict[str, dict[str, float]], path: Path) -> None:
@@ -129,19 +129,21 @@ def draw(results: dict[str, dict[str, float]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", help=f"names or patterns, of: {', '.join(WORKLOADS)}")
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=["flax_clm", "restarted", *PEERS])
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=["flax_clm", "compiled", "lean"])
     parser.add_argument("--chart", type=Path, help="where to draw the rates")
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--start_together", action="store_true", help="quicker on many cores, but slows the first steps"
+    )
+    parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.child:
-        job = {"prepare": prepare, **TRAINERS}[args.child[0]]
-        print(json.dumps(job(WORKLOADS[args.workloads[0]], Path(args.child[1]))))
+    if args.prepare:
+        print(json.dumps(prepare(WORKLOADS[args.workloads[0]], args.prepare)))
         return
     names = [name for pattern in args.workloads for name in fnmatch.filter(WORKLOADS, pattern) or [None]]
     if None in names:
         parser.error(f"the workloads are {', '.join(WORKLOADS)}")
     print(HEADER)
-    results = {name: compare(name, args.trainers) for name in names}
+    results = {name: compare(name, args.trainers, args.start_together) for name in names}
     if args.chart:
         draw(results, args.chart)
 

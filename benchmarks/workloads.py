@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-WINDOWS = 5
+WINDOWS = 7
+END_TOKEN = 0
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Workload:
     block_size: int
     window_steps: int = 8
     lora_rank: int | None = None
+    is_packed: bool = False
 
     @property
     def steps(self) -> int:
@@ -26,12 +28,18 @@ class Workload:
 _GPT2 = {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 _NEO = {"model_type": "gpt_neo", "hidden_size": 768, "num_heads": 12, "num_layers": 12}
 _LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
+_QWEN3 = {"model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+_QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True, "eos_token_id": END_TOKEN}
 FOR_A_GPU = {
-    "gpt2": Workload(_GPT2, 16, 1024),
+    "gpt2": Workload(_GPT2, 16, 1024, 20),
     "gpt2-large-batch": Workload(_GPT2, 64, 1024),
-    "gpt2-dropout": Workload({"model_type": "gpt2"}, 16, 1024),
-    "gpt_neo": Workload(_NEO | {"attention_types": [[["global", "local"], 6]]}, 16, 1024),
-    "llama": Workload(_LLAMA | {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}, 4, 2048),
+    "gpt2-dropout": Workload({"model_type": "gpt2"}, 16, 1024, 20),
+    "gpt_neo": Workload(_NEO | {"attention_types": [[["global", "local"], 6]]}, 16, 1024, 20),
+    "llama": Workload(_LLAMA, 4, 2048),
+    "gpt2-medium": Workload(_GPT2 | {"n_embd": 1024, "n_layer": 24, "n_head": 16}, 12, 768),
+    "qwen3-packed": Workload(_QWEN3, 4, 2048, is_packed=True),
+    "llama-lora": Workload(_LLAMA, 4, 2048, lora_rank=16),
 }
 
 # With a small vocabulary, so that the layers count for more than the head.
@@ -57,6 +65,7 @@ FOR_A_CPU = {
     "small-odd": Workload(_SMALL_LLAMA, 7, 333, 1),
     "small-long": Workload(_SMALL_LLAMA | {"num_hidden_layers": 1}, 1, 8192, 1),
     "small-lora": Workload(_SMALL_LLAMA, 8, 256, 1, lora_rank=8),
+    "small-packed": Workload(_SMALL_LLAMA, 2, 1024, 1, is_packed=True),
 }
 WORKLOADS = FOR_A_GPU | FOR_A_CPU
 

@@ -6,6 +6,7 @@ means: the step adds up all three over micro-batches and devices, and only then 
 Shapes: B rows, T tokens, D width, V vocabulary.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,7 +49,8 @@ class BoundModel:
     def cross_entropy(self, hidden: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         """The fused loss: the sum over the targets, each times its weight if there are [B,T] `weights`."""
         weights = None if weights is None else jnp.broadcast_to(weights, targets.shape)
-        form = losses.plain_loss if "loss" in self.decoder.switched_off else losses.fused_loss
+        fused = functools.partial(losses.fused_loss, in_triton="softmax" in self.decoder.triton_kernels)
+        form = losses.plain_loss if "loss" in self.decoder.switched_off else fused
         return self._through_head(lambda *given: form(*given)[None], hidden, targets, weights).sum()
 
     def token_losses(self, hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:

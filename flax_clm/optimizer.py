@@ -1,7 +1,6 @@
 """AdamW, Adafactor and Muon, each with gradient clipping and weight decay, and the schedules of their rate."""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import jax
@@ -11,9 +10,9 @@ import optax
 from jax.typing import DTypeLike
 
 from flax_clm.arguments.training import SCHEDULES, TrainingArguments
-from flax_clm.distributed import sharding
 from flax_clm.errors import ArgumentError
 from flax_clm.models.weights import Role, has_role
+from flax_clm.ops.orthogonalise import orthogonalise
 
 _MUON_MOMENTUM = 0.95
 _ADAM_UPDATE_RMS = 0.2  # what AdamW's updates typically have. Muon's are scaled to it, so one rate suits both
@@ -58,27 +57,12 @@ def decay_mask_fn(params: Any) -> Any:
     return has_role(params, Role.MATRIX, Role.EMBEDDING, Role.ADAPTER)
 
 
+def _decay_mask_beside_muon(params: Any) -> Any:
+    return has_role(params, Role.EMBEDDING)
+
+
 def _muon_labels(params: Any) -> Any:
     return jax.tree.map(lambda is_matrix: "muon" if is_matrix else "adam", has_role(params, Role.MATRIX, Role.ADAPTER))
-
-
-def _orthogonalised(updates: Any, dtype: DTypeLike) -> Any:
-    """Matrices of one shape go through Newton-Schulz together, which makes a few large products of many small ones."""
-    matrices, structure = jax.tree.flatten(updates)
-    alike = defaultdict(list)
-    for number, matrix in enumerate(matrices):
-        alike[matrix.shape].append(number)
-    # Without a momentum of its own, which would be kept in `dtype`.
-    muon = optax.contrib.scale_by_muon(
-        beta=0, nesterov=False, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2)
-    )
-    for shape, numbers in alike.items():
-        stack = sharding.by_rows(jnp.stack([matrices[number].astype(dtype) for number in numbers]))
-        with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-            stack, _ = muon.update(stack, muon.init(stack))
-        for number, matrix in zip(numbers, stack, strict=True):
-            matrices[number] = matrix.astype(jnp.float32) * (_ADAM_UPDATE_RMS * math.sqrt(max(shape)))
-    return jax.tree.unflatten(structure, matrices)
 
 
 def _direction(args: TrainingArguments, dtype: DTypeLike) -> optax.GradientTransformation:
@@ -92,9 +76,17 @@ def _direction(args: TrainingArguments, dtype: DTypeLike) -> optax.GradientTrans
     if args.optimizer_name == "adamw":
         return adam
     narrow = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    muon = optax.chain(
-        optax.trace(_MUON_MOMENTUM, nesterov=True), optax.stateless(lambda updates, _: _orthogonalised(updates, narrow))
-    )
+    speed = 1 if args.muon_learning_rate is None else args.muon_learning_rate / args.learning_rate
+    decay = args.weight_decay if args.muon_weight_decay is None else args.muon_weight_decay
+
+    # One stage, whatever Muon's flags are, so that they don't change the checkpoint's layout.
+    def orthogonalise_and_decay(updates: Any, params: Any) -> Any:
+        updates = jax.tree.map(
+            lambda x: x * (_ADAM_UPDATE_RMS * math.sqrt(max(x.shape))), orthogonalise(updates, narrow)
+        )
+        return optax.tree.scale(speed, optax.tree.add_scale(updates, decay, params))
+
+    muon = optax.chain(optax.trace(_MUON_MOMENTUM, nesterov=True), optax.stateless(orthogonalise_and_decay))
     return optax.partition({"muon": muon, "adam": adam}, _muon_labels)
 
 
@@ -102,9 +94,10 @@ def create_optimizer(
     args: TrainingArguments, learning_rate_fn: optax.Schedule, dtype: DTypeLike = jnp.float32
 ) -> optax.GradientTransformation:
     """`dtype` is what the model computes in. Muon's products follow it."""
+    decays = _decay_mask_beside_muon if args.optimizer_name == "muon" else decay_mask_fn
     optimizer = optax.chain(
         _direction(args, dtype),
-        optax.add_decayed_weights(args.weight_decay, decay_mask_fn),
+        optax.add_decayed_weights(args.weight_decay, decays),
         optax.scale_by_learning_rate(learning_rate_fn),
     )
     return with_clipping(optimizer, args.max_grad_norm)

@@ -13,7 +13,8 @@ from flax import struct
 
 from flax_clm.distributed.hosts import OnLeader
 from flax_clm.distributed.sharding import Parallelism
-from flax_clm.models.decoder import Decoder, Params, init_params, param_shapes
+from flax_clm.models.decoder import Decoder, Params
+from flax_clm.models.fresh import init_params, param_shapes
 from flax_clm.models.lora import Lora
 from flax_clm.models.weights import Path, map_with_paths
 from flax_clm.optimizer import is_key, raw_keys, with_raw_keys, with_schedule_at
@@ -97,8 +98,10 @@ def collective_create_params(shapes: TrainState, stored: OnLeader, seed: int, pa
     """The leader's `stored` ones, read an array at a time, or fresh ones if it has None."""
     if stored.collective_call(lambda params: params is not None):
         return parallelism.collective_place(stored, shapes.params)
-    init = shapes.lora.init if shapes.lora else functools.partial(init_params, shapes.decoder.config)
-    return parallelism.create(init, np.array([0, seed], np.uint32))
+    key: Any = np.array([0, seed], np.uint32)
+    if shapes.lora:
+        return parallelism.create(shapes.lora.init, key)
+    return init_params(shapes.decoder.config, key, parallelism.create)
 
 
 def collective_create_state(

@@ -55,6 +55,18 @@ def _free_compiled_programs():
 
 
 @pytest.fixture
+def interpreted_triton(monkeypatch):
+    from tests.triton_without_a_gpu import interpret
+
+    monkeypatch.setattr("flax_clm.ops.gpu.launch.triton_call", interpret)
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    monkeypatch.setattr("flax_clm.ops.gpu.not_installed", lambda: "jax-triton isn't installed")
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs `flax-clm` in this process, and returns its exit status and what it printed."""
     from flax_clm.cli import main

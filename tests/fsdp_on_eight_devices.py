@@ -12,8 +12,9 @@ import numpy as np
 import flax_clm
 from flax_clm.distributed import sharding
 from flax_clm.distributed.hardware import hardware_named
-from flax_clm.models.decoder import Decoder, param_shapes
+from flax_clm.models.decoder import Decoder
 from flax_clm.models.families import decoder_config
+from flax_clm.models.fresh import param_shapes
 from flax_clm.ops import attention
 from flax_clm.ops.attention import flash
 from flax_clm.pretrained.config import build_config

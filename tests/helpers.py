@@ -14,8 +14,9 @@ from flax import serialization
 from flax.traverse_util import flatten_dict
 
 from flax_clm.distributed.sharding import local_hardware
-from flax_clm.models.decoder import Decoder, init_params
+from flax_clm.models.decoder import Decoder
 from flax_clm.models.families import decoder_config
+from flax_clm.models.fresh import init_params
 from flax_clm.objectives import BoundModel, MicroBatch
 from flax_clm.pretrained.config import build_config
 from flax_clm.pretrained.model import PretrainedModel

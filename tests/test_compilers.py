@@ -4,6 +4,7 @@ Lowering needs nothing. Compiling needs the `cuda` or the `tpu` extra, and Mosai
 """
 
 import dataclasses
+import functools
 import importlib.util
 import json
 import os
@@ -12,17 +13,24 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 from flax_clm import DataTrainingArguments, ModelArguments, TrainingArguments
 from flax_clm.arguments.resolved import Job, resolve
 from flax_clm.commands.dry_run import AbstractStep, program_bytes
 from flax_clm.distributed.compilers import absent_devices
+from flax_clm.distributed.hardware import hardware_named
 from flax_clm.models.families import FAMILIES
 from flax_clm.ops import attention
+from flax_clm.ops.attention.triton_flash import triton_attention
+from flax_clm.ops.gpu.norm import triton_add_and_norm
+from flax_clm.ops.gpu.softmax import triton_softmax_gradient
+from flax_clm.ops.norm import Residual
 from flax_clm.pretrained.config import build_config
 from flax_clm.run.inputs import lora_of, model_of
 from tests.helpers import ROOT, VARIANTS, run_script
+from tests.triton_without_a_gpu import resources_of
 
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the tpu extra")
 
@@ -168,7 +176,8 @@ def test_every_pallas_kernel_passes_mosaic_and_a_control_fails(kernels_of, tmp_p
 )
 def test_every_family_compiles_for_an_h100_with_only_bfloat16_products(family, options):
     program = compiled_for(small(family), "h100", **options).as_text()
-    assert ("__cudnn$fmha" in program) == (family not in ("bloom", "gemma2"))  # it has no ALiBi and no soft cap
+    for kernel in ("attention_forward", "attention_dq", "attention_dkv", "norm_backward", "cross_entropy"):
+        assert f"{kernel}/triton_kernel_call" in program
     assert types_multiplied(program) == {"bf16"}
 
 
@@ -190,7 +199,62 @@ def test_fsdp_compiles_for_eight_h100s(config, options):
 @pytest.mark.cuda
 @pytest.mark.parametrize(("hardware", "is_fused"), [("t4", False), ("l4", True), ("16xa100", True), ("b200", True)])
 def test_other_gpus_compile(hardware, is_fused):
-    assert ("__cudnn$fmha" in compiled_for(small("mistral"), hardware).as_text()) == is_fused
+    assert ("__cudnn$fmha" in compiled_for(small("mistral", 128), hardware).as_text()) == is_fused
+    assert ("attention_dkv" in compiled_for(small("bloom", 128), hardware).as_text()) == is_fused
+
+
+SHARED_KIB = {"a100": 163, "l4": 99, "h100": 227}  # that one block may have
+
+
+def assert_fits(resources, gpu, count):
+    assert len(resources) == count
+    assert [each for each in resources if each.spilled_bytes or each.shared_bytes > SHARED_KIB[gpu] * 1024] == []
+
+
+def with_gradients(function):
+    def both(*inputs):
+        outputs, pull_back = jax.vjp(function, *inputs)
+        return pull_back(outputs)
+
+    return both
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("gpu", SHARED_KIB)
+@pytest.mark.parametrize(
+    ("head_dim", "group", "options", "is_packed"),
+    [
+        (64, 1, {"dropout": 0.1}, False),
+        (64, 4, {"dropout": 0.1}, True),
+        (80, 1, {"alibi": True}, True),
+        (128, 2, {}, True),
+        (256, 2, {"softcap": 50.0, "window": 512}, False),
+    ],
+)
+def test_triton_attention_fits_each_gpu_without_spilling(gpu, head_dim, group, options, is_packed):
+    spec = attention.AttentionSpec(0.1, **options)
+    q, k = (jax.ShapeDtypeStruct((2, 2048, heads, head_dim), "bfloat16") for heads in (4 * group, 4))
+    positions = np.zeros((2, 2048), np.int32) if is_packed else None
+    keys = np.zeros((2, 4 * group, 2), np.uint32) if spec.dropout else None
+    form = functools.partial(triton_attention, spec=spec, hardware=hardware_named(gpu), positions=positions, keys=keys)
+    assert_fits(resources_of(with_gradients(form), q, k, k), gpu, 3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("gpu", SHARED_KIB)
+@pytest.mark.parametrize(("width", "has_bias"), [(768, True), (4096, True), (8192, False)])
+def test_the_triton_norm_and_softmax_fit_each_gpu_without_spilling(gpu, width, has_bias):
+    def form(x, scale):
+        residual = Residual(x, x, np.zeros((2, 2), np.uint32) if has_bias else None)
+        return triton_add_and_norm(residual, scale, scale if has_bias else None, 1e-5, 0.1, hardware_named(gpu))
+
+    def softmax(logits):
+        given = (np.zeros(64, np.int32), np.ones((64, 1), np.float32), 32 * width - 5, None if has_bias else 30.0)
+        return triton_softmax_gradient(logits, *given, hardware_named(gpu))
+
+    x, logits = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(2, 2048, width), (64, 32 * width)])
+    assert_fits(resources_of(with_gradients(form), x, np.ones(width, np.float32)), gpu, 2)
+    assert_fits(resources_of(softmax, logits), gpu, 1)
 
 
 @pytest.mark.cuda
@@ -198,7 +262,7 @@ def test_gpt_neo_125m_fits_an_h100_with_fused_attention(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(GPT_NEO_125M))
     flags = ["--config_name", tmp_path, "--per_device_train_batch_size", 16, "--block_size", 1024]
     outcome = run_script(*flags, "--dry_run", "--hardware", "h100").ok()
-    assert "Attention: cudnn" in outcome.log
+    assert "Attention: triton" in outcome.log
     needed = re.search(r"Memory per device: ([\d.]+) GiB of 59.3 GiB, with 1.4 GiB", outcome.out)
     assert 3 < float(needed[1]) < 10  # plain attention's weights alone would take 9 GiB
     assert outcome.out.endswith("It fits.\n")

@@ -16,7 +16,7 @@ from flax.traverse_util import flatten_dict
 import flax_clm
 from flax_clm.arguments.command_line import parse_training_flags
 from flax_clm.commands.dry_run import program_bytes
-from flax_clm.models.decoder import param_shapes
+from flax_clm.models.fresh import param_shapes
 from flax_clm.models.weights import spec_of
 from flax_clm.objectives import MicroBatch
 from flax_clm.train_state import state_shapes

@@ -43,7 +43,7 @@ def one_wrong_gradient(q, k, v, spec, positions):
 
 
 @pytest.fixture
-def use_as_cudnn(monkeypatch):
+def use_as_cudnn(monkeypatch, without_triton):
     def use(kernel):
         attention.attention.clear_cache()
         monkeypatch.setattr(attention, "cudnn_attention", kernel)
@@ -88,8 +88,8 @@ def test_a_run_whose_kernels_raise_or_are_wrong_has_the_plain_kernels_losses(
     assert "Attention: plain, since --kernels plain" in log
     assert "Warning" not in log
 
-    def doubled_loss(*given, right=loss.fused_loss):
-        return 2 * right(*given)
+    def doubled_loss(*given, right=loss.fused_loss, **options):
+        return 2 * right(*given, **options)
 
     for module in (loss, comparison):
         monkeypatch.setattr(module, "fused_loss", doubled_loss)
@@ -119,9 +119,31 @@ def test_a_kernel_that_fails_on_another_host_is_off_on_this_one(use_as_cudnn, mo
     assert "on host 1 it fails" in caplog.text
 
 
-def test_deterministic_runs_avoid_cudnn(cli, flags, on_a_gpu, monkeypatch):
+def test_deterministic_runs_avoid_cudnn(cli, flags, on_a_gpu, without_triton, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops=true")
-    assert "Attention: plain, since cuDNN attention isn't" in cli(*flags, "--deterministic", "--dry_run").ok().log
+    log = cli(*flags, "--deterministic", "--dry_run").ok().log
+    assert "Attention: plain, since jax-triton isn't installed and cuDNN attention isn't deterministic" in log
+
+
+def test_triton_kernels_that_fail_give_way_to_others_which_are_checked_too(monkeypatch, caplog):
+    monkeypatch.setattr("flax_clm.ops.gpu.launch.triton_call", raising)
+    monkeypatch.setattr(attention, "cudnn_attention", wrong_scale)
+    jax.clear_caches()
+    decoder = tiny_model("llama", "bfloat16").decoder.clone(hardware=H100)
+    checked = collective_check_kernels(decoder, [AttentionUse(True, False, 16)])
+    jax.clear_caches()
+    assert checked.switched_off.keys() == {"triton", "cudnn", "norm", "softmax"}
+    assert checked.attention_kernel(training=True)[0] == "plain"
+    assert not checked.triton_kernels
+    assert caplog.text.count("no plan for this graph") == 3
+
+
+def test_right_triton_kernels_pass_their_check(interpreted_triton, monkeypatch):
+    monkeypatch.setattr(comparison, "_NORM_ELEMENTS", 2**10)
+    monkeypatch.setattr("flax_clm.ops.gpu.softmax._WARPS", 2)
+    decoder = tiny_model("gpt2", "float16", attn_pdrop=0.1, resid_pdrop=0.1).decoder.clone(hardware=H100)
+    checked = collective_check_kernels(decoder, [AttentionUse(True, True, 40)])
+    assert (checked.attention_kernel(True)[0], checked.triton_kernels) == ("triton", {"norm", "softmax"})
 
 
 @pytest.mark.skipif(sharding.local_hardware().is_cpu, reason="needs a TPU or a GPU")

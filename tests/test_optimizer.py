@@ -4,6 +4,8 @@ import optax
 import pytest
 
 from flax_clm import TrainingArguments, create_learning_rate_fn, create_optimizer
+from flax_clm.errors import ArgumentError
+from flax_clm.ops.orthogonalise import orthogonalise
 
 RATE, DECAY = 0.05, 0.3
 SHAPES = {"tokens": {"embedding": (130, 140)}, "layer_0": {"kernel": (150, 130), "bias": (130,)}}
@@ -52,8 +54,8 @@ def drawn(seed):
     }
 
 
-def ours_after_three_steps(optim):
-    args = TrainingArguments(output_dir="unused", optim=optim, weight_decay=DECAY, max_grad_norm=0)
+def ours_after_three_steps(optim, **flags):
+    args = TrainingArguments(output_dir="unused", optim=optim, weight_decay=DECAY, max_grad_norm=0, **flags)
     tx, params = create_optimizer(args, lambda _: RATE), drawn(0)
     state, update = tx.init(params), jax.jit(tx.update)
     for seed in (1, 2, 3):
@@ -62,15 +64,20 @@ def ours_after_three_steps(optim):
     return params
 
 
-@pytest.mark.parametrize("optim", ["adamw", "muon"])
-def test_adamw_and_muon_are_those_of_pytorch(optim):
+OWN_SETTINGS = {"learning_rate": RATE, "muon_learning_rate": 0.4 * RATE, "muon_weight_decay": 2.0}
+
+
+@pytest.mark.parametrize(("optim", "flags"), [("adamw", {}), ("muon", {}), ("muon", OWN_SETTINGS)])
+def test_adamw_and_muon_are_those_of_pytorch(optim, flags):
     """PyTorch's Muon multiplies in bfloat16. An update is 0.01 on average."""
     torch = pytest.importorskip("torch")
-    ours = ours_after_three_steps(optim)
+    ours = ours_after_three_steps(optim, **flags)
     for module, name in LEAVES:
         weight = torch.tensor(drawn(0)[module][name])
         options = {"lr": RATE, "weight_decay": DECAY * (name in ("kernel", "embedding"))}
         is_muon = optim == "muon" and name == "kernel" and module != "head"
+        if is_muon and flags:
+            options = {"lr": flags["muon_learning_rate"], "weight_decay": flags["muon_weight_decay"]}
         theirs = (
             torch.optim.Muon([weight], adjust_lr_fn="match_rms_adamw", **options)
             if is_muon
@@ -81,6 +88,29 @@ def test_adamw_and_muon_are_those_of_pytorch(optim):
             theirs.step()
         error = np.abs(ours[module][name] - weight.numpy())
         assert error.mean() < 1e-3 if is_muon else error.max() < 1e-5, (module, name)
+
+
+@pytest.mark.parametrize("shape", [(40, 24), (24, 40)])
+def test_orthogonalising_applies_the_polynomial_to_each_singular_value(shape):
+    matrix = np.random.default_rng(0).standard_normal(shape)
+    matrix /= np.linalg.norm(matrix)
+    left, values, right = np.linalg.svd(matrix, full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    np.testing.assert_allclose(orthogonalise(np.float32(7 * matrix), np.float32), left * values @ right, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"muon_learning_rate": 0.01}, "--muon_learning_rate needs --optim muon"),
+        ({"muon_weight_decay": 0.0, "adafactor": True}, "--muon_weight_decay needs --optim muon"),
+        ({"optim": "muon", "muon_learning_rate": 0.01, "learning_rate": 0}, "must be above 0"),
+    ],
+)
+def test_muons_own_flags_are_refused_where_they_would_do_nothing(flags, words):
+    with pytest.raises(ArgumentError, match=words):
+        TrainingArguments(output_dir="unused", **flags)
 
 
 def test_adafactor_moves_adapters_that_start_at_zero():

@@ -77,6 +77,12 @@ class TrainingArguments(Arguments):
     adam_beta1: float = flag(0.9, BY_VALUE, "Decay of AdamW's first moment.", at_least=0, below=1)
     adam_beta2: float = flag(0.999, BY_VALUE, "Decay of AdamW's second moment.", at_least=0, below=1)
     adam_epsilon: float = flag(1e-8, BY_VALUE, "Added to AdamW's denominator.", at_least=1e-37)
+    muon_learning_rate: float | None = flag(
+        None, BY_VALUE, "The peak rate of the matrices that Muon trains. By default --learning_rate.", at_least=0
+    )
+    muon_weight_decay: float | None = flag(
+        None, BY_VALUE, "The weight decay of the matrices that Muon trains. By default --weight_decay.", at_least=0
+    )
     max_grad_norm: float = flag(1.0, BY_VALUE, "Clip the gradient to this norm; 0 for no clipping.", at_least=0)
 
     per_device_eval_batch_size: int = flag(
@@ -187,6 +193,10 @@ class TrainingArguments(Arguments):
                 raise ArgumentError(f"{given[0]} sets {given[1]}. Pass only one of them.")
         if self.adafactor and self.optim == "muon":
             raise ArgumentError("--adafactor contradicts --optim muon. Drop one.")
+        if (given := self._changed("muon_learning_rate", "muon_weight_decay")) and self.optim != "muon":
+            raise ArgumentError(f"{given[0]} needs --optim muon.")
+        if self.muon_learning_rate is not None and not self.learning_rate:
+            raise ArgumentError("--muon_learning_rate follows the schedule of --learning_rate, which must be above 0.")
         if self.lr_decay_steps and self.lr_scheduler_type != "warmup_stable_decay":
             raise ArgumentError("--lr_decay_steps needs --lr_scheduler_type warmup_stable_decay.")
         if self.final_lr_ratio and self.lr_scheduler_type == "constant":

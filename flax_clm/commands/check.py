@@ -24,13 +24,14 @@ from flax_clm.distributed.hardware import Hardware
 from flax_clm.distributed.sharding import local_hardware
 from flax_clm.errors import one_line
 from flax_clm.loop import train
+from flax_clm.ops import gpu
 from flax_clm.ops.attention import AttentionSpec, choose_kernel
-from flax_clm.ops.comparison import attention_fault, loss_fault
+from flax_clm.ops.comparison import attention_fault, loss_fault, norm_fault
 from flax_clm.reporting.records import Record
 from flax_clm.run.startup import collective_join
 
 _PACKAGES = re.compile(
-    r"flax.clm|jax|jaxlib|flax|optax|transformers|libtpu|jax.cuda\d+.plugin|nvidia.(cudnn|nccl).cu\d+"
+    r"flax.clm|jax|jaxlib|flax|optax|transformers|libtpu|(jax.)?triton|jax.cuda\d+.plugin|nvidia.(cudnn|nccl).cu\d+"
 )
 _VARIABLES = ("JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS", "XLA_CLIENT_MEM_FRACTION")
 _STEPS, _STOP_STEP, _ROWS = 24, 8, 8
@@ -121,7 +122,7 @@ def kernel_findings(hardware: Hardware) -> Iterator[Finding]:
     for case in _ATTENTION_CASES:
         spec = AttentionSpec(case.head_dim**-0.5, **case.options)
         dtype = np.dtype(hardware.compute_dtype(case.dtype))
-        kernel, reason = choose_kernel(spec, dtype, case.head_dim, hardware, {})
+        kernel, reason = choose_kernel(spec, dtype, case.head_dim, case.is_packed, hardware, {})
         subject = f"{kernel} attention ({case.title})"
         if kernel == "plain":
             yield Finding(subject, f"nothing to compare, since {reason}")
@@ -131,6 +132,10 @@ def kernel_findings(hardware: Hardware) -> Iterator[Finding]:
         yield _comparison(subject, fault)
     dtype = np.dtype(hardware.compute_dtype("auto"))
     yield _comparison("fused loss", lambda: loss_fault(hardware, dtype, width=256, has_bias=True, softcap=None))
+    if gpu.usable(hardware, dtype, {}):
+        sizes: Any = {"width": 768, "has_bias": True}
+        yield _comparison("Triton softmax", lambda: loss_fault(hardware, dtype, **sizes, softcap=None, in_triton=True))
+        yield _comparison("Triton norm", lambda: norm_fault(hardware, dtype, **sizes, rate=0.1))
 
 
 def _comparison(subject: str, find_fault: Callable[[], str | None]) -> Finding:

@@ -190,22 +190,25 @@ def by_rows(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(_ROWS)) if _shards() else x
 
 
-def with_whole_weight(use: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`use(x, weight)`. The weight is gathered just for that, and again in the backward pass, rather than kept."""
+def with_whole_weights(use: Callable[[jax.Array, Tree], jax.Array], x: jax.Array, weights: Tree) -> jax.Array:
+    """`use(x, weights)`. They are gathered just for that, and again in the backward pass, rather than kept."""
     if not (shards := _shards()):
-        return use(x, weight)
-    spec = _weight_spec(weight.shape, shards)
+        return use(x, weights)
+    specs = jax.tree.map(lambda weight: _weight_spec(weight.shape, shards), weights)
+
+    def gather(shard: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return jax.lax.all_gather(shard, _SHARD, axis=len(spec) - 1, tiled=True) if len(spec) else shard
 
     # Spelt out, so that the gradient is always reduced straight into shards. Left alone, XLA may keep it whole.
     @jax.checkpoint
-    @jax.shard_map(in_specs=(PartitionSpec(_ROWS), spec), out_specs=PartitionSpec(_ROWS), check_vma=False)
-    def gather_and_use(x: jax.Array, shard: jax.Array) -> jax.Array:
-        return use(x, jax.lax.all_gather(shard, _SHARD, axis=len(spec) - 1, tiled=True) if len(spec) else shard)
+    @jax.shard_map(in_specs=(PartitionSpec(_ROWS), specs), out_specs=PartitionSpec(_ROWS), check_vma=False)
+    def gather_and_use(x: jax.Array, weights: Tree) -> jax.Array:
+        return use(x, jax.tree.map(gather, weights, specs))
 
-    return gather_and_use(x, weight)
+    return gather_and_use(x, weights)
 
 
-def on_own_rows(function: Callable[..., jax.Array], *by_row: Any, whole: tuple = ()) -> jax.Array:
+def on_own_rows(function: Callable[..., Tree], *by_row: Any, whole: tuple = ()) -> Tree:
     """`function(*by_row, *whole)`, each device on its rows: for what XLA can't partition, such as a Pallas kernel."""
     if not _shards():
         return function(*by_row, *whole)

@@ -7,14 +7,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.typing import DTypeLike
 
 from flax_clm.distributed.hardware import Hardware
 from flax_clm.distributed.sharding import on_own_rows
 from flax_clm.models.config import DecoderConfig, LayerConfig
-from flax_clm.models.layers import Dense, Norm
+from flax_clm.models.layers import Dense, Kernels, Norm, project
 from flax_clm.models.positions import rotate
-from flax_clm.ops.attention import Kernel, attend, attention
+from flax_clm.ops.attention import attend, attention
 
 
 class Cursor(struct.PyTreeNode):
@@ -46,13 +45,12 @@ class _Cache(nn.Module):
 def self_attention(
     config: DecoderConfig,
     layer: LayerConfig,
-    hardware: Hardware,
-    kernel: Kernel,
+    kernels: Kernels,
     x: jax.Array,
     places: Places,
     dropout_key: jax.Array | None,
 ) -> jax.Array:
-    rows, length, _ = x.shape
+    (rows, length, _), hardware = x.shape, kernels.hardware
     q, k, v = _queries_keys_and_values(config, layer, hardware, x, places.positions)
     if cursor := places.cursor:
         slots, queries = jnp.arange(cursor.capacity), cursor.slot + jnp.arange(length)[:, None]
@@ -63,30 +61,34 @@ def self_attention(
         head_keys = None
         if dropout_key is not None and layer.attention.dropout:
             head_keys = jax.random.bits(dropout_key, (rows, config.heads, 2))
-        mix = functools.partial(attention, spec=layer.attention, kernel=kernel, hardware=hardware)
+        mix = functools.partial(attention, spec=layer.attention, kernel=kernels.attention, hardware=hardware)
         mixed = on_own_rows(mix, q, k, v, places.packing, head_keys)
-    out = Dense(config.width, config.out_bias, config.residual_init_std or config.init_std, hardware, name="out")
-    return out(mixed.reshape(rows, length, -1))
+    std = config.residual_init_std or config.init_std
+    out = Dense(config.heads * config.head_dim, config.width, config.out_bias, std, name="out")()
+    return project(mixed.reshape(rows, length, -1), hardware, out)
 
 
 def _queries_keys_and_values(
     config: DecoderConfig, layer: LayerConfig, hardware: Hardware, x: jax.Array, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    def projection(name: str, heads: int, out_dtype: DTypeLike | None = None) -> Dense:
-        return Dense(heads * config.head_dim, config.qkv_bias, config.init_std, hardware, out_dtype, name=name)
-
-    def in_heads(dense: Dense) -> jax.Array:
-        return dense(x).reshape(*x.shape[:2], -1, config.head_dim)
-
+    to_q, to_k, to_v = (
+        Dense(config.width, heads * config.head_dim, config.qkv_bias, config.init_std, name=name)()
+        for name, heads in {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}.items()
+    )
     # Pythia's key biases reach 65 and its queries 1,300, so rounding a key to 16 bits would drown its scores.
-    # Moving all keys by one vector leaves the softmax as it is: the bias is taken off again before rounding.
-    centre_keys = config.qkv_bias and layer.rotary and x.dtype != jnp.float32 and not layer.attention.softcap
-    to_keys = projection("k", config.kv_heads, jnp.float32 if centre_keys else None)
-    q, v, k = in_heads(projection("q", config.heads)), in_heads(projection("v", config.kv_heads)), in_heads(to_keys)
+    # Moving all keys by one vector leaves the softmax as it is: the bias is added in float32 and taken off again.
+    key_bias = None
+    if to_k.bias is not None and layer.rotary and x.dtype != jnp.float32 and not layer.attention.softcap:
+        key_bias, to_k = to_k.bias.reshape(-1, config.head_dim), to_k._replace(bias=jnp.zeros_like(to_k.bias))
+
+    joined = project(x, hardware, to_q, to_k, to_v).reshape(*x.shape[:2], -1, config.head_dim)
+    q, k, v = jnp.split(joined, [config.heads, config.heads + config.kv_heads], axis=2)
+    if key_bias is not None:
+        k += key_bias
     if config.qk_norm:
-        q, k = Norm(config, name="q_norm")(q), Norm(config, name="k_norm")(k)
+        q, k = Norm(config, name="q_norm")(q.astype(jnp.float32)), Norm(config, name="k_norm")(k.astype(jnp.float32))
     if layer.rotary:
         q, k = rotate(q, positions, layer.rotary), rotate(k, positions, layer.rotary)
-    if centre_keys and not config.qk_norm:
-        k -= to_keys.variables["params"]["bias"].reshape(k.shape[2:])
+    if key_bias is not None and not config.qk_norm:
+        k -= key_bias
     return q.astype(v.dtype), k.astype(v.dtype), v

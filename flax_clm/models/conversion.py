@@ -18,8 +18,9 @@ from flax_clm.errors import ModelError
 from flax_clm.formats.arrays import LazyArray, contiguous
 from flax_clm.formats.weights import Style
 from flax_clm.models.config import DecoderConfig
-from flax_clm.models.decoder import Params, param_shapes
+from flax_clm.models.decoder import Params
 from flax_clm.models.families import family_of
+from flax_clm.models.fresh import param_shapes
 from flax_clm.models.weights import map_with_paths, spec_of
 
 # Constants that some PyTorch files carry beside the weights.

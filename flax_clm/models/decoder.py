@@ -1,7 +1,7 @@
 """The one decoder that every family runs on.
 
-Weights, norms and the residual stream are float32; matrix products run in `dtype`. Layers are unrolled and keep
-their own weights, which is much quicker on a GPU than scanning over a stack.
+Weights are float32, and norms compute in it. Products run in `dtype`, which is also that of the residual stream,
+unless it is float16, whose range is too small. Layers are unrolled, which is much quicker on a GPU than a scan.
 
 Shapes: B batch, T tokens, D width.
 """
@@ -18,15 +18,17 @@ from flax.core import FrozenDict
 from jax.typing import DTypeLike
 
 from flax_clm.distributed.hardware import CPU, Hardware
-from flax_clm.distributed.sharding import by_rows, with_whole_weight
+from flax_clm.distributed.sharding import by_rows, with_whole_weights
 from flax_clm.models.attention import Cursor, Places, self_attention
 from flax_clm.models.config import DecoderConfig, LayerConfig
-from flax_clm.models.layers import Dense, Norm
+from flax_clm.models.layers import Dense, Kernels, Norm, project
 from flax_clm.models.mlp import mlp
 from flax_clm.models.positions import sinusoids
+from flax_clm.ops import gpu
 from flax_clm.ops.attention import Kernel, choose_kernel
-from flax_clm.ops.dropout import dropout
+from flax_clm.ops.dropout import dropout, row_keys
 from flax_clm.ops.loss import Head, head_logits
+from flax_clm.ops.norm import Residual
 
 Params = dict[str, Any]
 
@@ -35,38 +37,36 @@ class Layer(nn.Module):
     config: DecoderConfig
     layer: LayerConfig
     dtype: DTypeLike
-    hardware: Hardware
-    kernel: Kernel
+    kernels: Kernels
 
     @nn.compact
-    def __call__(self, x: jax.Array, places: Places, keys: jax.Array | None) -> jax.Array:
-        config, residual = self.config, self.config.residual
+    def __call__(self, stream: Residual, places: Places, keys: jax.Array | None) -> Residual:
+        config, residual, rate = self.config, self.config.residual, self.config.residual_dropout
         attention_key, activation_key, *residual_keys = [None] * 4 if keys is None else keys
 
-        def norm(name: str, x: jax.Array) -> jax.Array:
-            return Norm(config, name=f"{name}_norm")(x)
+        def read(name: str, stream: Residual) -> tuple[jax.Array, jax.Array]:
+            """The stream's total, and this part's input."""
+            if residual == "post":
+                return stream.x, stream.x.astype(self.dtype)
+            x, normed = Norm(config, name=f"{name}_norm").after_adding(stream, self.kernels)
+            return x, normed.astype(self.dtype)
 
-        def add(name: str, x: jax.Array, update: jax.Array, key: jax.Array | None) -> jax.Array:
+        def add(name: str, x: jax.Array, update: jax.Array, key: jax.Array | None) -> Residual:
             if residual == "sandwich":
-                update = norm(f"{name}_out", update)
-            x += dropout(update, config.residual_dropout, key)
-            return norm(name, x) if residual == "post" else x
+                update = Norm(config, name=f"{name}_out_norm")(update.astype(x.dtype))
+            stream = Residual(x, update, row_keys(update, rate, key))
+            return Residual(Norm(config, name=f"{name}_norm")(stream.total(rate))) if residual == "post" else stream
 
-        attention_input = x if residual == "post" else norm("attention", x)
+        x, attention_input = read("attention", stream)
+        x, mlp_input = read("mlp", Residual(x)) if residual == "parallel" else (x, attention_input)
         with jax.named_scope("attention"):
-            narrow = attention_input.astype(self.dtype)
-            update = self_attention(config, self.layer, self.hardware, self.kernel, narrow, places, attention_key)
-        attended = add("attention", x, update, residual_keys[0])
+            update = self_attention(config, self.layer, self.kernels, attention_input, places, attention_key)
+        stream = add("attention", x, update, residual_keys[0])
 
-        if residual == "post":
-            mlp_input = attended
-        elif residual == "parallel_shared":
-            mlp_input = attention_input
-        else:
-            mlp_input = norm("mlp", x if residual == "parallel" else attended)
+        x, mlp_input = (stream.total(rate), mlp_input) if residual.startswith("parallel") else read("mlp", stream)
         with jax.named_scope("mlp"):
-            update = mlp(config, self.hardware, mlp_input.astype(self.dtype), activation_key)
-        return add("mlp", attended, update, residual_keys[1])
+            update = mlp(config, self.kernels.hardware, mlp_input, activation_key)
+        return add("mlp", x, update, residual_keys[1])
 
 
 class Decoder(nn.Module):
@@ -99,21 +99,30 @@ class Decoder(nn.Module):
         if cursor is not None:
             last = config.max_positions and config.max_positions - 1
             positions = jnp.clip(positions + cursor.slot - cursor.padding[:, None], 0, last)
-        kernel, _ = self.attention_kernel(training=dropout_rng is not None)
+        kernel, _ = self.attention_kernel(dropout_rng is not None, position_ids is not None)
+        kernels = Kernels(self.hardware, kernel, "norm" in self.triton_kernels and cursor is None)
 
         x = self._embed(input_ids, positions)
         x = dropout(x, config.embedding_dropout, None if dropout_rng is None else keys[depth][0])
+        stream = Residual(by_rows(x if self.dtype == jnp.float16 else x.astype(self.dtype)))
         places = Places(positions, position_ids, cursor)
         layer_class = nn.remat(Layer) if self.gradient_checkpointing else Layer
         for index, layer in enumerate(config.layers):
-            module = layer_class(config, layer, self.dtype, self.hardware, kernel, name=f"layer_{index}")
-            x = module(by_rows(x), places, keys[index])
-        x = (Norm(config, name="final_norm")(x) if config.final_norm else x).astype(self.dtype)
+            if self.gradient_checkpointing:  # so that one array is saved for each layer, and not two
+                stream = Residual(by_rows(stream.total(config.residual_dropout)))
+            stream = layer_class(config, layer, self.dtype, kernels, name=f"layer_{index}")(stream, places, keys[index])
+        if config.final_norm:
+            stream = Residual(Norm(config, name="final_norm").after_adding(stream, kernels)[1])
+        x = stream.total(config.residual_dropout).astype(self.dtype)
         if config.embedding_width:
-            x = Dense(config.embedding_width, False, config.init_std, self.hardware, name="project_out")(x)
+            x = self._project("project_out", x, config.embedding_width)
         if self.is_initializing() and not config.tied_head:
-            Dense(config.vocab_size, config.head_bias, config.init_std, self.hardware, name="head")(x)
+            Dense(x.shape[-1], config.vocab_size, config.head_bias, config.init_std, name="head")()
         return x
+
+    def _project(self, name: str, x: jax.Array, width: int) -> jax.Array:
+        linear = Dense(x.shape[-1], width, False, self.config.init_std, name=name)()
+        return project(x.astype(self.dtype), self.hardware, linear)
 
     def _embed(self, input_ids: jax.Array, positions: jax.Array) -> jax.Array:
         config = self.config
@@ -125,7 +134,7 @@ class Decoder(nn.Module):
 
         width = config.embedding_width or config.width
         table = nn.Embed(config.vocab_size, width, embedding_init=init_table, name="tokens").embedding
-        look_up = functools.partial(with_whole_weight, lambda ids, table: jnp.take(table, ids, axis=0))
+        look_up = functools.partial(with_whole_weights, lambda ids, table: jnp.take(table, ids, axis=0))
         x = look_up(input_ids, table)
         if "lora_rows" in (stored := self.variables["params"]["tokens"]):
             matches = input_ids[..., None] == stored["lora_tokens"]
@@ -134,7 +143,7 @@ class Decoder(nn.Module):
             x = jnp.where(input_ids[..., None] == config.padding_id, jax.lax.stop_gradient(x), x)
         x *= config.embedding_scale
         if config.embedding_width:
-            x = Dense(config.width, False, config.init_std, self.hardware, name="project_in")(x.astype(self.dtype))
+            x = self._project("project_in", x, config.width)
         if config.positions == "learned":
             assert config.max_positions is not None
             if input_ids.shape[1] > config.max_positions and not self.is_mutable_collection("cache"):
@@ -147,12 +156,16 @@ class Decoder(nn.Module):
             x += sinusoids(positions + config.position_offset, config.width)
         return Norm(config, name="embedding_norm")(x) if config.embedding_norm else x
 
+    @property
+    def triton_kernels(self) -> frozenset[str]:
+        return gpu.usable(self.hardware, self.dtype, self.switched_off)
+
     @nn.nowrap
-    def attention_kernel(self, training: bool) -> tuple[Kernel, str]:
+    def attention_kernel(self, training: bool, is_packed: bool = False) -> tuple[Kernel, str]:
         """Which attention kernel runs, and why. Layers differ only in ways that every kernel supports."""
         spec = self.config.layers[0].attention
         spec = spec if training else dataclasses.replace(spec, dropout=0.0)
-        return choose_kernel(spec, self.dtype, self.config.head_dim, self.hardware, self.switched_off)
+        return choose_kernel(spec, self.dtype, self.config.head_dim, is_packed, self.hardware, self.switched_off)
 
 
 def output_head(params: Mapping[str, Any]) -> Head:
@@ -163,14 +176,3 @@ def output_head(params: Mapping[str, Any]) -> Head:
     tokens = module["lora_tokens"]
     frozen_rows = module["kernel"][:, tokens].T if "head" in params else weight[tokens]
     return Head(weight, module.get("bias"), module["lora_rows"] - frozen_rows, tokens)
-
-
-def init_params(config: DecoderConfig, key: jax.Array) -> Params:
-    """Fresh weights, drawn from the distributions that transformers uses for the family."""
-    return Decoder(config).init(key, jnp.zeros((1, 1), jnp.int32), method=Decoder.hidden_states)["params"]
-
-
-@functools.lru_cache(maxsize=8)
-def param_shapes(config: DecoderConfig) -> Params:
-    """Callers share the result, and must not change it."""
-    return jax.eval_shape(lambda: init_params(config, jax.random.PRNGKey(0)))

@@ -1,47 +1,61 @@
-"""The two modules that hold a layer's weights."""
+"""The two modules that hold a layer's weights, and how a projection is applied."""
 
 import functools
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from flax_clm.distributed.hardware import Hardware
-from flax_clm.distributed.sharding import with_whole_weight
+from flax_clm.distributed.sharding import on_own_rows, with_whole_weights
 from flax_clm.models.config import DecoderConfig
-from flax_clm.ops.matmul import project
+from flax_clm.ops.attention import Kernel
+from flax_clm.ops.matmul import Linear, project_together
+from flax_clm.ops.norm import Residual, add_and_norm, norm
+
+
+class Kernels(NamedTuple):
+    """Those that one pass through the decoder takes."""
+
+    hardware: Hardware
+    attention: Kernel
+    norm_in_triton: bool
 
 
 class Dense(nn.Module):
+    inputs: int
     features: int
     use_bias: bool
     init_std: float
-    hardware: Hardware
-    out_dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", nn.initializers.normal(self.init_std), (x.shape[-1], self.features))
-        product = functools.partial(project, hardware=self.hardware, out_dtype=self.out_dtype)
-        y = with_whole_weight(product, x, kernel.astype(x.dtype))
-        if self.has_variable("params", "lora_a"):
-            down, up = (self.variables["params"][name].astype(x.dtype) for name in ("lora_a", "lora_b"))
-            y += with_whole_weight(product, with_whole_weight(product, x, down).astype(x.dtype), up)
-        return y + self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype) if self.use_bias else y
+    def __call__(self) -> Linear:
+        kernel = self.param("kernel", nn.initializers.normal(self.init_std), (self.inputs, self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
+        return Linear(kernel, bias, self.get_variable("params", "lora_a"), self.get_variable("params", "lora_b"))
+
+
+def project(x: jax.Array, hardware: Hardware, *linears: Linear) -> jax.Array:
+    """The results of all the `linears`, side by side and in the type of `x`."""
+    narrow = jax.tree.map(lambda weight: weight.astype(x.dtype), linears)
+    return with_whole_weights(functools.partial(project_together, hardware=hardware), x, narrow)
 
 
 class Norm(nn.Module):
     config: DecoderConfig
 
-    @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kind, shape = self.config.norm, x.shape[-1:]
-        x = x.astype(jnp.float32)
-        if kind == "layer":
-            x -= x.mean(axis=-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.config.norm_eps)
-        if kind == "rms_plus_one":
-            return x * (1 + self.param("scale", nn.initializers.zeros, shape))
-        x *= self.param("scale", nn.initializers.ones, shape)
-        return x + self.param("bias", nn.initializers.zeros, shape) if kind == "layer" else x
+        return norm(x, *self._weights(x.shape[-1]), self.config.norm_eps).astype(x.dtype)
+
+    def after_adding(self, residual: Residual, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
+        """The residual stream with its latest update, and the norm of that."""
+        options = {"epsilon": self.config.norm_eps, "rate": self.config.residual_dropout, "hardware": kernels.hardware}
+        form = functools.partial(add_and_norm, **options, in_triton=kernels.norm_in_triton)
+        return on_own_rows(form, residual, whole=self._weights(residual.x.shape[-1]))
+
+    @nn.compact
+    def _weights(self, width: int) -> tuple[jax.Array, jax.Array | None]:
+        if self.config.norm == "rms_plus_one":
+            return 1 + self.param("scale", nn.initializers.zeros, (width,)), None
+        scale = self.param("scale", nn.initializers.ones, (width,))
+        return scale, self.param("bias", nn.initializers.zeros, (width,)) if self.config.norm == "layer" else None

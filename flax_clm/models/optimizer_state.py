@@ -14,7 +14,7 @@ from flax_clm.formats.arrays import LazyArray
 from flax_clm.formats.weights import nested
 from flax_clm.models.config import DecoderConfig
 from flax_clm.models.conversion import Tensor, from_tensors, tensor_table, to_tensors
-from flax_clm.models.decoder import param_shapes
+from flax_clm.models.fresh import param_shapes
 
 Leaves = dict[tuple[str, ...], Any]
 

@@ -15,12 +15,14 @@ from flax_clm.distributed.hardware import Hardware
 from flax_clm.errors import one_line
 from flax_clm.ops.attention import AttentionSpec, Kernel, attention
 from flax_clm.ops.loss import IGNORED, Head, fused_loss, plain_loss
+from flax_clm.ops.norm import Residual, add_and_norm
 
 # Of `_error`. Right kernels stay under a third of these, and rounding float32 to bfloat16 is well over its own.
 _TOLERANCES = {"bfloat16": 0.08, "float16": 0.01, "float32": 0.0005}
 _LONGEST = 1024  # two of a TPU's tiles
 _SCORE_DEVIATION = 2.0
 _SOFTCAP = 3.0
+_NORM_ELEMENTS = 2**19  # in each row of the batch
 
 
 def attention_fault(
@@ -60,7 +62,7 @@ def attention_fault(
 
 
 def loss_fault(
-    hardware: Hardware, dtype: DTypeLike, *, width: int, has_bias: bool, softcap: float | None
+    hardware: Hardware, dtype: DTypeLike, *, width: int, has_bias: bool, softcap: float | None, in_triton: bool = False
 ) -> str | None:
     """What is wrong with the fused loss, or None. The sizes leave both the last chunk and the vocabulary padded."""
     tokens, vocab, rng = 250, 1000, np.random.default_rng(0)
@@ -74,8 +76,32 @@ def loss_fault(
         found = {"value": loss[None], "gradient by the states": d_hidden, "gradient by the head": d_head.weight}
         return found | ({"gradient by the bias": d_head.bias} if has_bias else {})
 
-    forms = functools.partial(results, fused_loss), functools.partial(results, plain_loss)
+    fused = functools.partial(fused_loss, in_triton=in_triton)
+    forms = functools.partial(results, fused), functools.partial(results, plain_loss)
     return _fault(*forms, dtype, [rng.standard_normal((tokens, width), np.float32)], Head(weight, bias), targets)
+
+
+def norm_fault(hardware: Hardware, dtype: DTypeLike, *, width: int, has_bias: bool, rate: float) -> str | None:
+    """What is wrong with the Triton norm, or None. There are enough tokens for its backward pass to loop."""
+    rng = np.random.default_rng(0)
+    inputs = list(rng.standard_normal((4, 3, _NORM_ELEMENTS // width + 1, width), np.float32) + np.float32(0.5))
+    scale, bias = rng.standard_normal((2, width), np.float32)
+    keys = rng.integers(2**32, size=(3, 2), dtype=np.uint32) if rate else None
+
+    def results(in_triton: bool, inputs: list[jax.Array], keys: Any, *weights: Any) -> dict[str, jax.Array]:
+        def form(x: jax.Array, update: jax.Array, scale: jax.Array, bias: Any) -> tuple[jax.Array, jax.Array]:
+            return add_and_norm(Residual(x, update, keys), scale, bias, 1e-5, rate, hardware, in_triton)
+
+        (total, out), pull_back = jax.vjp(form, *inputs[:2], *weights)
+        gradients = zip(
+            ("the stream", "the update", "the scale", "the bias"), pull_back(tuple(inputs[2:])), strict=True
+        )
+        return {"sum": total, "output": out} | {
+            f"gradient by {name}": each for name, each in gradients if each is not None
+        }
+
+    forms = functools.partial(results, True), functools.partial(results, False)
+    return _fault(*forms, dtype, inputs, keys, scale, bias if has_bias else None)
 
 
 def _fault(fused: Callable, plain: Callable, dtype: DTypeLike, inputs: list[np.ndarray], *others: Any) -> str | None:

@@ -18,13 +18,23 @@ def _mix(bits: jax.Array) -> jax.Array:
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
     """Zero a share `rate` of `x` and scale up the rest. `key` is a raw key of two words, or None to do nothing."""
+    return dropout_by_row(x, rate, row_keys(x, rate, key))
+
+
+def row_keys(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array | None:
+    """[rows,2]: keys that give each row of `x` its part of the mask, on whichever device it is."""
     if key is None or rate == 0:
+        return None
+    starts = jnp.arange(len(x), dtype=jnp.uint32) * np.uint32(x.size // len(x))  # they wrap around at 2**32
+    return jnp.stack([jnp.full(len(x), key[0]), starts * (key[0] | 1) + key[1]], axis=1)
+
+
+def dropout_by_row(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
+    if keys is None:
         return x
-    # The index is built axis by axis, so that XLA can partition it. It wraps around after 2**32 elements.
-    index = jnp.uint32(0)
-    for axis, size in enumerate(x.shape):
-        index = index * size + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
-    return jnp.where(is_kept(index, rate, key[0], key[1]), x * (1 / (1 - rate)), 0)
+    index = jnp.arange(x.size // len(x), dtype=jnp.uint32).reshape(x.shape[1:])
+    first_words, second_words = keys.T.reshape(2, -1, *[1] * index.ndim)
+    return jnp.where(is_kept(index, rate, first_words, second_words), x * (1 / (1 - rate)), 0)
 
 
 def is_kept(index: jax.Array, rate: float, first_word: jax.Array, second_word: jax.Array) -> jax.Array:

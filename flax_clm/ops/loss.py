@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from flax_clm.distributed.hardware import GIB, Hardware
-from flax_clm.ops.matmul import einsum_float32
-
-IGNORED = -100  # the label of a token that is not predicted, as in transformers
+from flax_clm.ops.matmul import einsum, einsum_float32
+from flax_clm.ops.softmax import IGNORED, capped, softmax_gradient, softmax_scores
 
 _VOCAB_TILE = 128
-_MOST_CHUNK_BYTES = GIB  # of float32 logits
+_SAMPLED_ROWS = 1024
+_MOST_CHUNK_BYTES = 2 * GIB  # of logits
 _CHUNK_MEMORY_SHARE = 1 / 16
 _CPU_CHUNK_TOKENS = 256  # small enough for the cache, and large enough to pay for a pass over the head
 _FLOAT16_LIFT = 2.0**14  # keeps probabilities of 1e-9 from vanishing in float16
@@ -37,27 +37,35 @@ class _Static(NamedTuple):
     vocab: int  # further columns are padding
     softcap: float | None
     hardware: Hardware
+    in_triton: bool = False
 
 
 def head_logits(hidden: jax.Array, head: Head, softcap: float | None, hardware: Hardware) -> jax.Array:
     """Float32 logits for [...,D] hidden states."""
     logits = einsum_float32("...D,VD->...V", hidden, head.weight.astype(hidden.dtype), hardware)
+    return capped(_with_additions(logits, hidden, head, hardware), softcap)
+
+
+def _with_additions(logits: jax.Array, hidden: jax.Array, head: Head, hardware: Hardware) -> jax.Array:
     if head.row_changes is not None:
         changes = einsum_float32("...D,KD->...K", hidden, head.row_changes.astype(hidden.dtype), hardware)
-        logits = logits.at[..., head.row_tokens].add(changes, indices_are_sorted=True, unique_indices=True)
-    if head.bias is not None:
-        logits += head.bias
-    return jnp.tanh(logits / softcap) * softcap if softcap else logits
+        at_trained_rows = logits.at[..., head.row_tokens]
+        logits = at_trained_rows.add(changes.astype(logits.dtype), indices_are_sorted=True, unique_indices=True)
+    return logits if head.bias is None else logits + head.bias.astype(logits.dtype)
 
 
 def centred(head: Head, softcap: float | None) -> Head:
-    """The head less its mean row, which moves all of a token's logits alike and so leaves its softmax as it is.
+    """The head less a typical row, which moves all of a token's logits alike and so leaves its softmax as it is.
 
     Trained models' logits share an offset of up to a thousand, which would use up the digits of a 16-bit type.
     """
     if softcap:
         return head
-    return head._replace(weight=head.weight - jax.lax.stop_gradient(head.weight.mean(axis=0)))
+    return head._replace(weight=head.weight - _typical_row(head))
+
+
+def _typical_row(head: Head) -> jax.Array:
+    return jax.lax.stop_gradient(head.weight[:: max(len(head.weight) // _SAMPLED_ROWS, 1)].mean(axis=0))
 
 
 def token_losses(
@@ -81,7 +89,7 @@ def token_losses(
         picked = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(labels, 0)[:, None], axis=-1)[:, 0]
         log_total = jax.nn.logsumexp(logits, axis=-1)
         if used is not head:
-            log_total += (states * jax.lax.stop_gradient(head.weight.mean(axis=0))).sum(axis=-1)
+            log_total += (states * _typical_row(head)).sum(axis=-1)
         return jnp.where((labels != IGNORED)[:, None], jnp.stack([-picked, log_total], axis=-1), 0)
 
     chunks = _in_chunks(hidden, targets, None, chunk_size or _chunk_size(head, hardware))
@@ -110,10 +118,12 @@ def fused_loss(
     hardware: Hardware,
     weights: jax.Array | None = None,
     chunk_size: int | None = None,
+    in_triton: bool = False,
 ) -> jax.Array:
-    """The value and gradients of `plain_loss`, in less time."""
-    static = _Static(len(head.weight), softcap, hardware)
-    hidden, targets, weights = _in_chunks(hidden, targets, weights, chunk_size or _chunk_size(head, hardware))
+    """The value and gradients of `plain_loss`, in less time. `in_triton` rounds the logits to the states' type."""
+    static = _Static(len(head.weight), softcap, hardware, in_triton)
+    chunk_size = chunk_size or _chunk_size(head, hardware, in_triton)
+    hidden, targets, weights = _in_chunks(hidden, targets, weights, chunk_size)
     head = _prepared(head, hidden.dtype, softcap)
     if weights is None:
         return _chunked_loss(hidden, head, targets, None, static)
@@ -131,11 +141,12 @@ def token_scores(
     return scores.reshape(-1, 2)[: len(targets)]
 
 
-def _chunk_size(head: Head, hardware: Hardware) -> int:
+def _chunk_size(head: Head, hardware: Hardware, in_triton: bool = False) -> int:
     if hardware.is_cpu:
         return _CPU_CHUNK_TOKENS
     room = min(_MOST_CHUNK_BYTES, int(hardware.memory_gib * GIB * _CHUNK_MEMORY_SHARE))
-    return room // (4 * len(head.weight))
+    # Triton's logits have 16 bits, and their gradient takes their place. XLA's have 32, and it needs room beside them.
+    return room // ((2 if in_triton else 8) * len(head.weight))
 
 
 def _in_chunks(hidden: jax.Array, targets: jax.Array, weights: Any, largest: int) -> tuple[jax.Array, jax.Array, Any]:
@@ -158,32 +169,29 @@ def _prepared(head: Head, dtype: Any, softcap: float | None) -> Head:
     return head._replace(weight=jnp.pad(centred(head, softcap).weight, (padding, (0, 0))), bias=bias)
 
 
-def _chunk_loss(
-    hidden: jax.Array, head: Head, targets: jax.Array, static: _Static
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each token's loss, whether it is the likeliest, and the [C,V] gradient by the logits.
+def _losses_and_gradient(
+    hidden: jax.Array, head: Head, targets: jax.Array, weights: jax.Array, static: _Static
+) -> tuple[jax.Array, jax.Array]:
+    vocab, softcap, hardware, in_triton = static
+    if in_triton:
+        from flax_clm.ops.gpu.softmax import triton_softmax_gradient
 
-    XLA drops whichever isn't used.
-    """
-    vocab, softcap, hardware = static
-    logits = head_logits(hidden, head, softcap, hardware)
-    columns = jnp.arange(logits.shape[-1])
-    real = logits if len(columns) == vocab else jnp.where(columns < vocab, logits, -jnp.inf)
-    counted = (targets != IGNORED)[:, None]
-    top = real.max(axis=-1, keepdims=True)
-    odds = jnp.exp(real - top)
-    total = odds.sum(axis=-1, keepdims=True)
-    picked = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=-1)
-    gradient = jnp.where(counted, odds * (1 / total) - (columns == targets[:, None]), 0)
-    if softcap:
-        gradient *= 1 - jnp.square(logits / softcap)
-    is_best = counted & (jnp.where(columns == targets[:, None], -jnp.inf, real).max(axis=-1, keepdims=True) < picked)
-    return jnp.where(counted, top - picked + jnp.log(total), 0), is_best, gradient
+        logits = _with_additions(einsum("CD,VD->CV", hidden, head.weight), hidden, head, hardware)
+        losses, gradient = triton_softmax_gradient(logits, targets, weights, vocab, softcap, hardware)
+    else:
+        logits = head_logits(hidden, head, None, hardware)
+        losses, gradient = softmax_gradient(logits, targets, weights, vocab, softcap, hardware)
+    return losses, gradient.astype(hidden.dtype)
 
 
 def _chunked_scores(hidden: jax.Array, head: Head, targets: jax.Array, static: _Static) -> jax.Array:
     head = head._replace(weight=head.weight.astype(hidden.dtype))
-    return jax.lax.map(lambda chunk: jnp.hstack(_chunk_loss(chunk[0], head, chunk[1], static)[:2]), (hidden, targets))
+
+    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits = head_logits(chunk[0], head, None, static.hardware)
+        return jnp.hstack(softmax_scores(logits, chunk[1], static.vocab, static.softcap)[:2])
+
+    return jax.lax.map(of_chunk, (hidden, targets))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -197,30 +205,31 @@ def _forward(
 ) -> tuple[jax.Array, tuple]:
     narrow = head._replace(weight=head.weight.astype(hidden.dtype))
     lift = _lift(hidden)
+    # On a CPU, the head's gradient is gathered as [D,V]: for [V,D], XLA would transpose each chunk's logits.
+    axes, turn = ("DV", jnp.transpose) if static.hardware.is_cpu else ("VD", jnp.asarray)
 
     def add_chunk(d_head: Head, chunk: Any) -> tuple[Head, Any]:
         states, states_by_channel, labels, weight = chunk
-        losses, _, d_logits = _chunk_loss(states, narrow, labels, static)
-        d_weights = None
-        if weight is not None:
-            d_weights, losses, d_logits = losses, losses * weight, d_logits * weight
-        d_logits = (d_logits * lift).astype(states.dtype)
+        factors = jnp.full((len(labels), 1), lift) if weight is None else lift * weight
+        losses, d_logits = _losses_and_gradient(states, narrow, labels, factors, static)
+        d_weights, losses = (None, losses) if weight is None else (losses, losses * weight)
         d_states = einsum_float32("CV,VD->CD", d_logits, narrow.weight, static.hardware)
-        d_weight = d_head.weight + einsum_float32("DC,CV->DV", states_by_channel, d_logits, static.hardware)
+        d_weight = d_head.weight + einsum_float32(f"DC,CV->{axes}", states_by_channel, d_logits, static.hardware)
         d_bias = None if d_head.bias is None else d_head.bias + d_logits.sum(axis=0, dtype=jnp.float32)
         d_changes = None
         if head.row_changes is not None and d_head.row_changes is not None:
             changes, d_rows = head.row_changes.astype(states.dtype), d_logits[:, head.row_tokens]
             d_states += einsum_float32("CK,KD->CD", d_rows, changes, static.hardware)
-            d_changes = d_head.row_changes + einsum_float32("DC,CK->DK", states_by_channel, d_rows, static.hardware)
+            d_changes = d_head.row_changes + einsum_float32(
+                f"DC,CV->{axes}", states_by_channel, d_rows, static.hardware
+            )
         return Head(d_weight, d_bias, d_changes), (losses.sum(), (d_states / lift).astype(states.dtype), d_weights)
 
-    # The head's gradient is gathered as [D,V]: for [V,D], XLA on a CPU would transpose each chunk's logits.
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x.T), head._replace(row_tokens=None))
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(turn(x)), head._replace(row_tokens=None))
     d_head, (losses, d_hidden, d_weights) = jax.lax.scan(
         add_chunk, zeros, (hidden, hidden.swapaxes(1, 2), targets, weights)
     )
-    return losses.sum(), (d_hidden, jax.tree.map(jnp.transpose, d_head), d_weights)
+    return losses.sum(), (d_hidden, jax.tree.map(turn, d_head), d_weights)
 
 
 def _backward(_static: _Static, gradients: tuple, d_loss: jax.Array) -> tuple:

@@ -1,10 +1,12 @@
 """Matrix products at the precision that their inputs' type promises, forward and backward."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.scipy.linalg import block_diag
 
 from flax_clm.distributed.hardware import Hardware
 
@@ -39,12 +41,28 @@ def _narrow_product_backward(spec: str, inputs: tuple[jax.Array, jax.Array], d_o
 _narrow_product.defvjp(lambda spec, *inputs: (_narrow_product(spec, *inputs), inputs), _narrow_product_backward)
 
 
-def project(x: jax.Array, kernel: jax.Array, hardware: Hardware, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """[B,T,D] by [D,F]. `out_dtype` is float32, or None for the type of `x`."""
+class Linear(NamedTuple):
+    kernel: jax.Array  # [D,F]
+    bias: jax.Array | None
+    lora_a: jax.Array | None  # [D,rank]
+    lora_b: jax.Array | None  # [rank,F]
+
+
+def project_together(x: jax.Array, linears: Sequence[Linear], hardware: Hardware) -> jax.Array:
+    """Several projections of one [B,T,D] input as a single product. Either all have a bias or none has."""
+    y = _project(x, jnp.hstack([each.kernel for each in linears]), hardware)
+    if biases := [each.bias for each in linears if each.bias is not None]:
+        y += jnp.hstack(biases)
+    if downs := [each.lora_a for each in linears if each.lora_a is not None]:
+        # A projection without an adapter is a block with no rows.
+        ups = [each.kernel[:0] if each.lora_b is None else each.lora_b for each in linears]
+        y += _project(_project(x, jnp.hstack(downs), hardware), block_diag(*ups), hardware)
+    return y
+
+
+def _project(x: jax.Array, kernel: jax.Array, hardware: Hardware) -> jax.Array:
     if hardware.is_cpu and x.dtype == jnp.float32 and kernel.shape[0] <= kernel.shape[1]:
         return _widening(x, kernel)
-    if out_dtype == jnp.float32:
-        return einsum_float32("BTD,DF->BTF", x, kernel, hardware)
     return einsum("BTD,DF->BTF", x, kernel)
 
 

@@ -17,7 +17,8 @@ from flax_clm.errors import ArgumentError
 from flax_clm.formats.files import json_checksum
 from flax_clm.models.config import DecoderConfig
 from flax_clm.models.conversion import tensor_table
-from flax_clm.models.decoder import Decoder, param_shapes
+from flax_clm.models.decoder import Decoder
+from flax_clm.models.fresh import param_shapes
 from flax_clm.models.weights import Path, Role, spec_of
 from flax_clm.objectives import BoundModel, MicroBatch, Objective, language_modelling
 from flax_clm.optimizer import create_optimizer, raw_keys, with_clipping

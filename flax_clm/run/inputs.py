@@ -24,8 +24,9 @@ from flax_clm.evaluation.tasks import Task, load_task
 from flax_clm.formats.paths import as_path, holds, is_url
 from flax_clm.formats.weights import ADAPTER, is_weights_file
 from flax_clm.models.conversion import grow_vocabulary
-from flax_clm.models.decoder import Decoder, Params, param_shapes
+from flax_clm.models.decoder import Decoder, Params
 from flax_clm.models.families import Config, decoder_config
+from flax_clm.models.fresh import param_shapes
 from flax_clm.models.lora import Base, Lora
 from flax_clm.pretrained.adapter import ADAPTER_FOLDER, Adapter, base_of, local_base, peft_obstacle, read_adapter
 from flax_clm.pretrained.config import config_options, parse_overrides, read_generation_config

@@ -1,8 +1,11 @@
 """Which fused kernels a run may use. On an accelerator, each must first agree with its plain form."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from flax.core import FrozenDict
@@ -12,7 +15,7 @@ from flax_clm.data.corpus import Corpus
 from flax_clm.distributed import hosts
 from flax_clm.evaluation.tasks import Task
 from flax_clm.models.decoder import Decoder
-from flax_clm.ops.comparison import attention_fault, loss_fault
+from flax_clm.ops.comparison import attention_fault, loss_fault, norm_fault
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +24,9 @@ _TITLES = {
     "splash": "splash attention",
     "flash": "flash attention",
     "cudnn": "cuDNN attention",
+    "triton": "Triton attention",
+    "norm": "the Triton norm",
+    "softmax": "the Triton softmax",
     "loss": "the fused loss",
 }
 
@@ -50,33 +56,44 @@ def collective_check_kernels(decoder: Decoder, uses: list[AttentionUse]) -> Deco
     if decoder.hardware.is_cpu:
         return decoder
     logger.info("Comparing the fused kernels with their plain forms")
-    faults: dict[str, str] = {}
-    for host, found in enumerate(hosts.collective_exchange(list(_faults(decoder, uses)))):
-        for kernel, fault in found:
-            if fault and kernel not in faults:
-                faults[kernel] = f"{_TITLES[kernel]} failed its check"
-                where = f"on host {host} " if hosts.are_several() else ""
-                logger.warning("Taking the plain form in place of %s, since %s%s", _TITLES[kernel], where, fault)
-    return decoder.clone(switched_off=FrozenDict({**decoder.switched_off, **faults}))
+    compared: set[tuple] = set()
+    # A kernel that fails may give way to another fused one, which the next round compares.
+    while due := {case: compare for case, compare in _comparisons(decoder, uses) if case not in compared}:
+        compared.update(due)
+        with ThreadPoolExecutor() as threads:  # most of the time goes to compiling
+            own = list(zip((kernel for kernel, *_ in due), threads.map(operator.call, due.values()), strict=True))
+        faults: dict[str, str] = {}
+        for host, found in enumerate(hosts.collective_exchange(own)):
+            for kernel, fault in found:
+                if fault and kernel not in faults:
+                    faults[kernel] = f"{_TITLES[kernel]} failed its check"
+                    where = f"on host {host} " if hosts.are_several() else ""
+                    logger.warning("Doing without %s, since %s%s", _TITLES[kernel], where, fault)
+        decoder = decoder.clone(switched_off=FrozenDict({**decoder.switched_off, **faults}))
+    return decoder
 
 
-def _faults(decoder: Decoder, uses: list[AttentionUse]) -> Iterator[tuple[str, str | None]]:
-    """Each kernel that these uses take, once for each set of options, and what is wrong with it."""
-    config, hardware = decoder.config, decoder.hardware
+def _comparisons(decoder: Decoder, uses: list[AttentionUse]) -> Iterator[tuple[tuple, Callable[[], str | None]]]:
+    """Each kernel that these uses take, with its options, and a function that says what is wrong with it."""
+    config, hardware, dtype = decoder.config, decoder.hardware, decoder.dtype
     # Layers differ in their windows. They may differ in their scales too, but that is only a constant.
     specs = {layer.attention.window: layer.attention for layer in config.layers}.values()
-    cases = []
-    for use in uses:
-        kernel, _ = decoder.attention_kernel(use.is_training)
-        for spec in specs:
-            spec = spec if use.is_training else dataclasses.replace(spec, dropout=0.0)
-            cases.append((kernel, spec, use.length, use.is_packed))
-
     heads = {"head_dim": config.head_dim, "group": config.heads // config.kv_heads}
-    for kernel, spec, length, is_packed in dict.fromkeys(cases):
-        if kernel != "plain":
-            fault = attention_fault(kernel, spec, hardware, decoder.dtype, **heads, length=length, is_packed=is_packed)
-            yield kernel, fault
+    for is_training, is_packed, length in uses:
+        kernel, _ = decoder.attention_kernel(is_training, is_packed)
+        for spec in specs if kernel != "plain" else ():
+            spec = spec if is_training else dataclasses.replace(spec, dropout=0.0)
+            shape: dict = heads | {"length": length, "is_packed": is_packed}
+            yield (
+                (kernel, spec, length, is_packed),
+                functools.partial(attention_fault, kernel, spec, hardware, dtype, **shape),
+            )
+
+    if "norm" in decoder.triton_kernels:
+        options: dict = {"width": config.width, "has_bias": config.norm == "layer", "rate": config.residual_dropout}
+        yield ("norm",), functools.partial(norm_fault, hardware, dtype, **options)
     if any(use.is_training for use in uses) and "loss" not in decoder.switched_off:
-        width, softcap = config.embedding_width or config.width, config.logit_softcap
-        yield "loss", loss_fault(hardware, decoder.dtype, width=width, has_bias=config.head_bias, softcap=softcap)
+        in_triton = "softmax" in decoder.triton_kernels
+        options = {"width": config.embedding_width or config.width, "has_bias": config.head_bias}
+        options |= {"softcap": config.logit_softcap, "in_triton": in_triton}
+        yield ("softmax" if in_triton else "loss",), functools.partial(loss_fault, hardware, dtype, **options)

@@ -59,7 +59,8 @@ def collective_start(args: RunArguments, find: Callable[[contextlib.ExitStack], 
         decoder = inputs.model.decoder
         if args.job is not Job.DRY_RUN:
             decoder = collective_check_kernels(decoder, uses_of(inputs.train, inputs.validation, inputs.tasks))
-        logger.info("Attention: %s, since %s", *decoder.attention_kernel(args.training.do_train))
+        is_packed = bool(inputs.train and inputs.train.is_packed)
+        logger.info("Attention: %s, since %s", *decoder.attention_kernel(args.training.do_train, is_packed))
         inputs = dataclasses.replace(inputs, model=dataclasses.replace(inputs.model, decoder=decoder))
         yield Started(inputs, leader, interrupts, Parallelism(args.training.fsdp))
 

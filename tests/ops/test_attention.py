@@ -155,21 +155,39 @@ def test_flash_keeps_a_softmax_total_for_each_query_without_a_last_axis():
         ({}, "float16", 64, "v5e-8", "plain", "float16"),
         ({}, "bfloat16", 64, "v3-8", "plain", "v4 or newer"),
         ({"dropout": 0.1}, "bfloat16", 64, "v2-8", "plain", "v4 or newer"),
-        ({"window": 8}, "bfloat16", 64, "h100", "cudnn", "GPU"),
-        ({}, "bfloat16", 128, "l4", "cudnn", "GPU"),
-        ({}, "bfloat16", 128, "b200", "cudnn", "GPU"),
-        ({}, "float16", 256, "h100", "cudnn", "GPU"),
-        ({}, "bfloat16", 256, "a100", "plain", "size 256"),
-        ({}, "bfloat16", 20, "h100", "plain", "size 20"),
+        ({"window": 8}, "bfloat16", 64, "h100", "triton", "quickest"),
+        ({}, "bfloat16", 128, "l4", "cudnn", "quickest"),
+        ({}, "bfloat16", 128, "b200", "cudnn", "quickest"),
+        ({}, "float16", 256, "h100", "cudnn", "quickest"),
+        ({}, "bfloat16", 256, "a100", "triton", "size 256"),
+        ({}, "bfloat16", 20, "h100", "triton", "size 20"),
+        ({}, "bfloat16", 512, "h100", "plain", "size 512"),
         ({}, "float32", 64, "h100", "plain", "float32"),
         ({}, "float16", 64, "t4", "plain", "Ampere"),
-        ({"dropout": 0.1}, "bfloat16", 64, "h100", "plain", "dropout"),
-        ({"softcap": 50.0}, "bfloat16", 64, "h100", "plain", "soft-capping"),
-        ({"alibi": True}, "bfloat16", 64, "h100", "plain", "ALiBi"),
+        ({"dropout": 0.1}, "bfloat16", 64, "h100", "triton", "dropout"),
+        ({"softcap": 50.0}, "bfloat16", 64, "h100", "triton", "soft-capping"),
+        ({"alibi": True}, "bfloat16", 64, "h100", "triton", "ALiBi"),
     ],
 )
 def test_kernel_choice(options, dtype, head_dim, hardware, kernel, reason):
     hardware = CPU if hardware == "cpu" else hardware_named(hardware)
-    chosen, why = choose_kernel(AttentionSpec(1.0, **options), np.dtype(dtype), head_dim, hardware, {})
+    chosen, why = choose_kernel(AttentionSpec(1.0, **options), np.dtype(dtype), head_dim, False, hardware, {})
+    assert chosen == kernel
+    assert reason in why
+
+
+@pytest.mark.parametrize(
+    ("options", "is_packed", "switched_off", "kernel", "reason"),
+    [
+        ({}, True, [], "triton", "packed"),
+        ({}, False, ["cudnn"], "triton", "no cudnn"),
+        ({}, True, ["triton"], "cudnn", "no triton"),
+        ({"alibi": True}, False, ["triton"], "plain", "no triton and cuDNN attention has no ALiBi"),
+        ({}, False, ["triton", "cudnn"], "plain", "no triton and no cudnn"),
+    ],
+)
+def test_each_gpu_kernel_stands_in_for_the_other(options, is_packed, switched_off, kernel, reason):
+    given = (AttentionSpec(1.0, **options), np.dtype("bfloat16"), 128, is_packed, hardware_named("h100"))
+    chosen, why = choose_kernel(*given, {name: f"no {name}" for name in switched_off})
     assert chosen == kernel
     assert reason in why

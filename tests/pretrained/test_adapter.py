@@ -12,8 +12,9 @@ import transformers
 
 from flax_clm import ArgumentError, ModelError, export_model, load_pretrained, save_pretrained
 from flax_clm.checkpoint import save_checkpoint
-from flax_clm.models.decoder import Decoder, param_shapes
+from flax_clm.models.decoder import Decoder
 from flax_clm.models.families import decoder_config
+from flax_clm.models.fresh import param_shapes
 from flax_clm.models.lora import Base, Lora, merged
 from flax_clm.ops.loss import IGNORED
 from flax_clm.pretrained.adapter import Adapter

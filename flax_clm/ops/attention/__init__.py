@@ -15,19 +15,27 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from flax_clm.distributed.hardware import Hardware
+from flax_clm.ops import gpu
 from flax_clm.ops.attention.libraries import cudnn_attention, splash_attention
 from flax_clm.ops.attention.plain import AttentionSpec, attend, plain_attention
 from flax_clm.ops.attention.tiled import tiled_attention
 
 __all__ = ["AttentionSpec", "Kernel", "attend", "attention", "choose_kernel"]
 
-Kernel = Literal["plain", "tiled", "splash", "flash", "cudnn"]
+Kernel = Literal["plain", "tiled", "splash", "flash", "cudnn", "triton"]
 
 _LONGEST_PLAIN = 2048  # plain attention's memory grows with the square of the length
+_LARGEST_HEAD = 256  # of the GPU's kernels
+_LARGEST_QUICK_HEAD = 64  # up to which the Triton kernel beats cuDNN's
 
 
 def choose_kernel(
-    spec: AttentionSpec, dtype: DTypeLike, head_dim: int, hardware: Hardware, switched_off: Mapping[str, str]
+    spec: AttentionSpec,
+    dtype: DTypeLike,
+    head_dim: int,
+    is_packed: bool,
+    hardware: Hardware,
+    switched_off: Mapping[str, str],
 ) -> tuple[Kernel, str]:
     """The quickest kernel that computes exactly `spec` on this hardware, and the reason for the log.
 
@@ -40,7 +48,7 @@ def choose_kernel(
     elif hardware.platform == "tpu":
         choice = _tpu_kernel(spec, dtype, hardware.generation)
     else:
-        choice = _nvidia_kernel(spec, dtype, head_dim, hardware.generation)
+        choice = _nvidia_kernel(spec, dtype, head_dim, is_packed, hardware, switched_off)
     return ("plain", switched_off[choice[0]]) if choice[0] in switched_off else choice
 
 
@@ -56,21 +64,40 @@ def _tpu_kernel(spec: AttentionSpec, dtype: DTypeLike, version: float) -> tuple[
     return "splash", "it supports this model on a TPU"
 
 
-def _nvidia_kernel(spec: AttentionSpec, dtype: DTypeLike, head_dim: int, capability: float) -> tuple[Kernel, str]:
-    if capability < 8:
-        return "plain", "cuDNN attention needs an Ampere GPU or newer"
+def _nvidia_kernel(
+    spec: AttentionSpec,
+    dtype: DTypeLike,
+    head_dim: int,
+    is_packed: bool,
+    hardware: Hardware,
+    switched_off: Mapping[str, str],
+) -> tuple[Kernel, str]:
+    if reason := gpu.unsupported(hardware, dtype):
+        return "plain", reason
+    if head_dim > _LARGEST_HEAD:
+        return "plain", f"no fused kernel takes heads of size {head_dim}"
+    against_cudnn = switched_off.get("cudnn") or _cudnn_obstacle(spec, head_dim, hardware)
+    if against_triton := switched_off.get("triton") or gpu.not_installed():
+        reasons = " and ".join(dict.fromkeys([against_triton, against_cudnn or against_triton]))
+        return ("plain" if against_cudnn else "cudnn"), reasons
+    if against_cudnn:
+        return "triton", against_cudnn
+    if is_packed:
+        return "triton", "it skips the tiles between packed examples"
+    if head_dim <= _LARGEST_QUICK_HEAD:
+        return "triton", "it is the quickest for heads of this size"
+    return "cudnn", "it is the quickest for heads of this size"
+
+
+def _cudnn_obstacle(spec: AttentionSpec, head_dim: int, hardware: Hardware) -> str | None:
     if spec.dropout:
-        return "plain", "cuDNN can't apply attention dropout (set it to 0 with --config_overrides for more speed)"
-    if spec.alibi:
-        return "plain", "cuDNN has no ALiBi"
-    if dtype == jnp.float32:
-        return "plain", "cuDNN attention has no float32"
-    if spec.softcap:
-        return "plain", "cuDNN attention has no soft-capping"
+        return "cuDNN's dropout can't follow the run's key"
+    if spec.alibi or spec.softcap:
+        return f"cuDNN attention has no {'ALiBi' if spec.alibi else 'soft-capping'}"
     # Only on Hopper does the backward pass take the larger heads.
-    if head_dim % 8 or head_dim > (256 if capability == 9 else 128):
-        return "plain", f"cuDNN attention can't take heads of size {head_dim} on this GPU"
-    return "cudnn", "it supports this model on this GPU"
+    if head_dim % 8 or head_dim > (256 if hardware.generation == 9 else 128):
+        return f"cuDNN attention can't take heads of size {head_dim} on this GPU"
+    return None
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "kernel", "hardware"))  # identical layers are traced once
@@ -94,6 +121,10 @@ def attention(
         from flax_clm.ops.attention.flash import flash_attention  # Pallas takes a while to import
 
         return flash_attention(q, k, v, spec, hardware, positions, keys)
+    if kernel == "triton":
+        from flax_clm.ops.attention.triton_flash import triton_attention
+
+        return triton_attention(q, k, v, spec, hardware, positions, keys)
     if keys is not None or spec.alibi or (spec.softcap and kernel == "cudnn"):
         raise ValueError(f"{kernel} attention can't compute {spec}")
     return (splash_attention if kernel == "splash" else cudnn_attention)(q, k, v, spec, positions=positions)
