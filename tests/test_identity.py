@@ -17,6 +17,7 @@ from flax_clm.run.settings import identity_of
 # Part of format 2. A key may be added, for a flag whose default is what earlier runs did. None may be renamed.
 KEYS = {
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "optim"),
+    *("muon_learning_rate", "muon_weight_decay"),
     *("warmup_steps", "warmup_ratio", "lr_scheduler_type", "final_lr_ratio", "lr_decay_steps", "reduce_loss"),
     *("batch_size", "batch_size_rampup_steps", "rampup_micro_batches", "max_steps", "num_train_epochs"),
     *("seed", "shuffle", "dataloader_drop_last", "block_size", "dtype", "compute_dtype", "lora"),
