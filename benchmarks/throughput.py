@@ -4,8 +4,8 @@
     python benchmarks/throughput.py cpu 'small-*' --trainers flax_clm eager
 
 Each trainer runs in a process of its own, on one device, with empty compilation caches and the same tokens: installed
-Python sources. After a window of steps that warms up, they take turns, a window each. A step's time and a lead are
-medians over those rounds. On a CPU, MFU is a share of what a large float32 product reaches there.
+Python sources. After warming up they take turns, a window of steps each. A step's time and a lead are medians
+over those rounds. A CPU has no known peak, so in place of MFU there is the lead over `--trainers product`.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from trainers import TRAINERS
 from turns import Contestant, shared_environment
-from workloads import END_TOKEN, WINDOWS, WORKLOADS, Workload, source_tokens
+from workloads import END_TOKEN, WARM_UP_WINDOWS, WINDOWS, WORKLOADS, Workload, source_tokens
 
 PEERS = {
     "eager": "transformers, eager",
@@ -33,12 +33,11 @@ _COLUMNS = ["Workload", "Trainer", "Tokens a second", "Step, ms", "Lead (range)"
 HEADER = f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|"
 
 
-def prepare(workload: Workload, folder: Path) -> dict:
-    """Write the config and the blocks. It returns the FLOPs of a token and the device's peak."""
+def prepare(workload: Workload, folder: Path) -> None:
+    """Write the config, the blocks, and the FLOPs of a token with the device's peak."""
     import jax
 
     import flax_clm
-    from flax_clm.commands.check import measured_tflops
     from flax_clm.distributed.sharding import local_hardware
     from flax_clm.models.decoder import Decoder
     from flax_clm.models.families import decoder_config
@@ -59,12 +58,8 @@ def prepare(workload: Workload, folder: Path) -> dict:
         params = init_params(decoder.config, jax.random.PRNGKey(0))
         flax_clm.save_pretrained(flax_clm.PretrainedModel(config, decoder, params), folder / "base")
 
-    hardware = local_hardware()
-    peak = (hardware.peak_tflops or measured_tflops(hardware)) * 1e12
-    return {
-        "flops": flops_per_token(decoder.config, workload.block_size, adapted=bool(workload.lora_rank)),
-        "peak": peak,
-    }
+    flops = flops_per_token(decoder.config, workload.block_size, adapted=bool(workload.lora_rank))
+    (folder / "sizes.json").write_text(json.dumps({"flops": flops, "peak_tflops": local_hardware().peak_tflops}))
 
 
 def applies(trainer: str, workload: Workload) -> bool:
@@ -76,7 +71,8 @@ def compare(name: str, trainers: list[str], start_together: bool = False) -> dic
     """Print a row for each trainer, and return their rates. Leads are those of the first."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         command = [sys.executable, __file__, name, "--prepare", folder]
-        sizes = json.loads(subprocess.check_output(command, env=shared_environment()).splitlines()[-1])
+        subprocess.run(command, env=shared_environment(), check=True)
+        sizes = json.loads(Path(folder, "sizes.json").read_text())
         contestants = []
         for trainer in [trainer for trainer in trainers if applies(trainer, WORKLOADS[name])]:
             contestants.append(stack.enter_context(contextlib.closing(Contestant(name, trainer, folder))))
@@ -85,7 +81,7 @@ def compare(name: str, trainers: list[str], start_together: bool = False) -> dic
         for contestant in contestants:
             if start_together:
                 contestant.wait()
-        for _ in range(WINDOWS):
+        for _ in range(WARM_UP_WINDOWS - 1 + WINDOWS):
             for contestant in contestants:
                 contestant.take_turn()
     return {each.trainer: _report(name, each, contestants[0], sizes) for each in contestants}
@@ -93,15 +89,18 @@ def compare(name: str, trainers: list[str], start_together: bool = False) -> dic
 
 def _report(name: str, contestant: Contestant, first: Contestant, sizes: dict) -> float:
     workload = WORKLOADS[name]
-    step = np.median(contestant.seconds[1:]) / workload.window_steps
-    rate, leads = workload.rows * workload.block_size / step, np.divide(contestant.seconds[1:], first.seconds[1:])
+    step = np.median(contestant.seconds[-WINDOWS:]) / workload.window_steps
+    rate, leads = (
+        workload.rows * workload.block_size / step,
+        np.divide(contestant.seconds[-WINDOWS:], first.seconds[-WINDOWS:]),
+    )
     cells = [
         name,
         PEERS.get(contestant.trainer, contestant.trainer),
         f"{rate:,.0f}",
         f"{1e3 * step:.1f}",
         "" if contestant is first else f"{np.median(leads):.2f}x ({leads.min():.2f} to {leads.max():.2f})",
-        f"{rate * sizes['flops'] / sizes['peak']:.0%}",
+        f"{rate * sizes['flops'] / sizes['peak_tflops'] / 1e12:.0%}" if sizes["peak_tflops"] else "",
         f"{contestant.peak_bytes / 2**30:.1f}",
         f"{contestant.seconds[0] - (workload.window_steps - 1) * step:.1f}",
     ]
@@ -137,7 +136,7 @@ def main() -> None:
     parser.add_argument("--prepare", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.prepare:
-        print(json.dumps(prepare(WORKLOADS[args.workloads[0]], args.prepare)))
+        prepare(WORKLOADS[args.workloads[0]], args.prepare)
         return
     names = [name for pattern in args.workloads for name in fnmatch.filter(WORKLOADS, pattern) or [None]]
     if None in names:

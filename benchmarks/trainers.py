@@ -5,6 +5,8 @@ AdamW. Products are bfloat16 on a GPU and float32 on a CPU.
 """
 
 import functools
+import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -161,7 +163,25 @@ def keras_trainer(workload: Workload, folder: Path, end_window: EndWindow) -> No
     model.steps_per_execution = workload.window_steps
     ids = np.load(folder / "blocks.npy").astype(np.int32)
     inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids)}
-    model.fit(inputs, np.roll(ids, -1, axis=1), batch_size=workload.rows, verbose=0, callbacks=[AfterBatch()])
+    # Keras's own `fit`, since keras-hub's puts tf.data in front of it.
+    keras.Model.fit(model, inputs, np.roll(ids, -1, axis=1), workload.rows, verbose=0, callbacks=[AfterBatch()])
+
+
+def product_trainer(workload: Workload, folder: Path, end_window: EndWindow) -> None:
+    """No training, but as many FLOPs in one large product. flax_clm's lead over it is its share of that rate."""
+    import jax
+
+    flops = json.loads((folder / "sizes.json").read_text())["flops"] * workload.rows * workload.block_size
+    dtype, size = ("float32", 2048) if jax.default_backend() == "cpu" else ("bfloat16", 8192)
+    count = math.ceil(flops / (2 * size**3))
+    left, right = (
+        jax.random.normal(jax.random.key(0), (rows, size), dtype) for rows in (round(flops / count / 2 / size**2), size)
+    )
+    product = jax.jit(jax.numpy.matmul)
+    while True:
+        for _ in range(count * workload.window_steps):
+            product(left, right).block_until_ready()
+        end_window(_jax_peak())
 
 
 TRAINERS = {
@@ -176,4 +196,5 @@ TRAINERS = {
     "lean": functools.partial(pytorch_trainer, is_compiled=True, is_lean=True),
     "predecessor": predecessor_trainer,
     "keras": keras_trainer,
+    "product": product_trainer,
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 WINDOWS = 7
+WARM_UP_WINDOWS = 2  # one that compiles, and one after the wait for the other trainers
 END_TOKEN = 0
 
 
@@ -22,7 +23,7 @@ class Workload:
 
     @property
     def steps(self) -> int:
-        return (WINDOWS + 1) * self.window_steps
+        return (WARM_UP_WINDOWS + WINDOWS) * self.window_steps
 
 
 _GPT2 = {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}

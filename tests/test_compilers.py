@@ -176,7 +176,10 @@ def test_every_pallas_kernel_passes_mosaic_and_a_control_fails(kernels_of, tmp_p
 )
 def test_every_family_compiles_for_an_h100_with_only_bfloat16_products(family, options):
     program = compiled_for(small(family), "h100", **options).as_text()
-    for kernel in ("attention_forward", "attention_dq", "attention_dkv", "norm_backward", "cross_entropy"):
+    takes_cudnn = not options and family not in ("bloom", "gemma2")  # it has no ALiBi and no soft cap
+    assert ("__cudnn$fmha" in program) == takes_cudnn
+    assert ("attention_dkv/triton_kernel_call" in program) != takes_cudnn
+    for kernel in ("norm_forward", "norm_backward", "cross_entropy"):
         assert f"{kernel}/triton_kernel_call" in program
     assert types_multiplied(program) == {"bf16"}
 
@@ -262,7 +265,7 @@ def test_gpt_neo_125m_fits_an_h100_with_fused_attention(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(GPT_NEO_125M))
     flags = ["--config_name", tmp_path, "--per_device_train_batch_size", 16, "--block_size", 1024]
     outcome = run_script(*flags, "--dry_run", "--hardware", "h100").ok()
-    assert "Attention: triton" in outcome.log
+    assert "Attention: cudnn" in outcome.log
     needed = re.search(r"Memory per device: ([\d.]+) GiB of 59.3 GiB, with 1.4 GiB", outcome.out)
     assert 3 < float(needed[1]) < 10  # plain attention's weights alone would take 9 GiB
     assert outcome.out.endswith("It fits.\n")

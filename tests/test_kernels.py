@@ -130,7 +130,7 @@ def test_triton_kernels_that_fail_give_way_to_others_which_are_checked_too(monke
     monkeypatch.setattr(attention, "cudnn_attention", wrong_scale)
     jax.clear_caches()
     decoder = tiny_model("llama", "bfloat16").decoder.clone(hardware=H100)
-    checked = collective_check_kernels(decoder, [AttentionUse(True, False, 16)])
+    checked = collective_check_kernels(decoder, [AttentionUse(True, True, 16)])
     jax.clear_caches()
     assert checked.switched_off.keys() == {"triton", "cudnn", "norm", "softmax"}
     assert checked.attention_kernel(training=True)[0] == "plain"

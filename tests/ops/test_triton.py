@@ -136,6 +136,9 @@ def test_a_16_bit_step_in_triton_has_the_gradients_of_float32(monkeypatch, varia
         return optax.tree.sub(model.params, updated.params)
 
     in_triton = model.decoder.clone(dtype=np.dtype("float16"), hardware=H100, gradient_checkpointing=recomputes)
-    assert (in_triton.attention_kernel(True)[0], in_triton.triton_kernels) == ("triton", {"norm", "softmax"})
+    assert (in_triton.attention_kernel(True, is_packed=True)[0], in_triton.triton_kernels) == (
+        "triton",
+        {"norm", "softmax"},
+    )
     got, wanted = gradients(in_triton), gradients(model.decoder)
     assert optax.tree.norm(optax.tree.sub(got, wanted)) < 0.005 * optax.tree.norm(wanted)

@@ -26,7 +26,6 @@ Kernel = Literal["plain", "tiled", "splash", "flash", "cudnn", "triton"]
 
 _LONGEST_PLAIN = 2048  # plain attention's memory grows with the square of the length
 _LARGEST_HEAD = 256  # of the GPU's kernels
-_LARGEST_QUICK_HEAD = 64  # up to which the Triton kernel beats cuDNN's
 
 
 def choose_kernel(
@@ -84,9 +83,7 @@ def _nvidia_kernel(
         return "triton", against_cudnn
     if is_packed:
         return "triton", "it skips the tiles between packed examples"
-    if head_dim <= _LARGEST_QUICK_HEAD:
-        return "triton", "it is the quickest for heads of this size"
-    return "cudnn", "it is the quickest for heads of this size"
+    return "cudnn", "it supports this model on this GPU"
 
 
 def _cudnn_obstacle(spec: AttentionSpec, head_dim: int, hardware: Hardware) -> str | None:
