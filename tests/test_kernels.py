@@ -15,6 +15,7 @@ from flax_clm.distributed import hosts, sharding
 from flax_clm.distributed.hardware import CPU, hardware_named
 from flax_clm.ops import attention, comparison, loss
 from flax_clm.ops.attention import AttentionSpec
+from flax_clm.ops.gpu import norm as gpu_norm
 from flax_clm.run.kernels import AttentionUse, collective_check_kernels
 from tests.helpers import NO_DROPOUT, ROOT, records, tiny_model
 
@@ -136,6 +137,15 @@ def test_triton_kernels_that_fail_give_way_to_others_which_are_checked_too(monke
     assert checked.attention_kernel(training=True)[0] == "plain"
     assert not checked.triton_kernels
     assert caplog.text.count("no plan for this graph") == 3
+
+
+def test_the_norms_comparison_finds_a_fault_that_only_the_first_layer_meets(interpreted_triton, monkeypatch):
+    def wrong_without_an_update(residual, scale, *rest, right=gpu_norm.triton_add_and_norm):
+        return right(residual, 1.1 * scale if residual.update is None else scale, *rest)
+
+    monkeypatch.setattr(comparison, "_NORM_ELEMENTS", 2**6)
+    monkeypatch.setattr(gpu_norm, "triton_add_and_norm", wrong_without_an_update)
+    assert "alone differs" in comparison.norm_fault(H100, np.dtype("float16"), width=24, has_bias=False, rate=0.0)
 
 
 def test_right_triton_kernels_pass_their_check(interpreted_triton, monkeypatch):

@@ -23,7 +23,9 @@ def curve(decoder, params):
     """The mean loss of every 30 steps, on the bytes of the prose that comes with Python."""
     text = np.frombuffer("\n".join(topics.values()).encode("ascii", "ignore"), np.uint8).astype(np.int32)
     batches = np.random.default_rng(0).permutation(text[: STEPS * 128].reshape(STEPS, 1, 128))
-    state = TrainState.create(decoder=decoder, params=params, tx=optax.adamw(2e-3), dropout_rng=jax.random.key(0))
+    # Without clipping and a warm-up, float32 itself strays by 0.16 after a change of 0.1% in the first weights.
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.warmup_constant_schedule(0, 5e-4, 30)))
+    state = TrainState.create(decoder=decoder, params=params, tx=tx, dropout_rng=jax.random.key(0))
     state = state.replace(loss_scale=state.loss_scale and state.loss_scale.replace(scale=np.float32(1024)))
     step, losses = jax.jit(functools.partial(train_step, axis_name=None)), []
     for ids in batches:

@@ -134,7 +134,9 @@ def kernel_findings(hardware: Hardware) -> Iterator[Finding]:
     yield _comparison("fused loss", lambda: loss_fault(hardware, dtype, width=256, has_bias=True, softcap=None))
     if gpu.usable(hardware, dtype, {}):
         sizes: Any = {"width": 768, "has_bias": True}
-        yield _comparison("Triton softmax", lambda: loss_fault(hardware, dtype, **sizes, softcap=None, in_triton=True))
+        for title, softcap in {"Triton softmax": None, "Triton softmax (soft cap)": 30.0}.items():
+            fault = functools.partial(loss_fault, hardware, dtype, **sizes, softcap=softcap, in_triton=True)
+            yield _comparison(title, fault)
         yield _comparison("Triton norm", lambda: norm_fault(hardware, dtype, **sizes, rate=0.1))
 
 

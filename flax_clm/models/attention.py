@@ -51,7 +51,7 @@ def self_attention(
     dropout_key: jax.Array | None,
 ) -> jax.Array:
     (rows, length, _), hardware = x.shape, kernels.hardware
-    q, k, v = _queries_keys_and_values(config, layer, hardware, x, places.positions)
+    q, k, v = _queries_keys_and_values(config, layer, hardware, x, places)
     if cursor := places.cursor:
         slots, queries = jnp.arange(cursor.capacity), cursor.slot + jnp.arange(length)[:, None]
         distance = jnp.where(slots >= cursor.padding[:, None, None], queries - slots, -1)
@@ -69,7 +69,7 @@ def self_attention(
 
 
 def _queries_keys_and_values(
-    config: DecoderConfig, layer: LayerConfig, hardware: Hardware, x: jax.Array, positions: jax.Array
+    config: DecoderConfig, layer: LayerConfig, hardware: Hardware, x: jax.Array, places: Places
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     to_q, to_k, to_v = (
         Dense(config.width, heads * config.head_dim, config.qkv_bias, config.init_std, name=name)()
@@ -81,14 +81,17 @@ def _queries_keys_and_values(
     if to_k.bias is not None and layer.rotary and x.dtype != jnp.float32 and not layer.attention.softcap:
         key_bias, to_k = to_k.bias.reshape(-1, config.head_dim), to_k._replace(bias=jnp.zeros_like(to_k.bias))
 
-    joined = project(x, hardware, to_q, to_k, to_v).reshape(*x.shape[:2], -1, config.head_dim)
+    # One product, except when generating, where joining the weights for each token would cost more than it saves.
+    groups = [(to_q,), (to_k,), (to_v,)] if places.cursor else [(to_q, to_k, to_v)]
+    joined = jnp.concatenate([project(x, hardware, *group) for group in groups], axis=-1)
+    joined = joined.reshape(*x.shape[:2], -1, config.head_dim)
     q, k, v = jnp.split(joined, [config.heads, config.heads + config.kv_heads], axis=2)
     if key_bias is not None:
         k += key_bias
     if config.qk_norm:
         q, k = Norm(config, name="q_norm")(q.astype(jnp.float32)), Norm(config, name="k_norm")(k.astype(jnp.float32))
     if layer.rotary:
-        q, k = rotate(q, positions, layer.rotary), rotate(k, positions, layer.rotary)
+        q, k = rotate(q, places.positions, layer.rotary), rotate(k, places.positions, layer.rotary)
     if key_bias is not None and not config.qk_norm:
         k -= key_bias
     return q.astype(v.dtype), k.astype(v.dtype), v

@@ -89,16 +89,18 @@ def norm_fault(hardware: Hardware, dtype: DTypeLike, *, width: int, has_bias: bo
     keys = rng.integers(2**32, size=(3, 2), dtype=np.uint32) if rate else None
 
     def results(in_triton: bool, inputs: list[jax.Array], keys: Any, *weights: Any) -> dict[str, jax.Array]:
-        def form(x: jax.Array, update: jax.Array, scale: jax.Array, bias: Any) -> tuple[jax.Array, jax.Array]:
-            return add_and_norm(Residual(x, update, keys), scale, bias, 1e-5, rate, hardware, in_triton)
-
-        (total, out), pull_back = jax.vjp(form, *inputs[:2], *weights)
-        gradients = zip(
-            ("the stream", "the update", "the scale", "the bias"), pull_back(tuple(inputs[2:])), strict=True
-        )
-        return {"sum": total, "output": out} | {
-            f"gradient by {name}": each for name, each in gradients if each is not None
-        }
+        # Under float16, only the update is that narrow.
+        x, *cotangents = (each.astype(jnp.float32) if dtype == jnp.float16 else each for each in inputs[1:])
+        uses = {"alone": (None, None), "with an update": (inputs[0], None)}
+        found = {}
+        for use, (update, own_keys) in (uses | ({"with dropout": (inputs[0], keys)} if rate else {})).items():
+            form = functools.partial(add_and_norm, epsilon=1e-5, rate=rate, hardware=hardware, in_triton=in_triton)
+            (total, out), pull_back = jax.vjp(form, Residual(x, update, own_keys), *weights)
+            d_residual, d_scale, d_bias = pull_back(tuple(cotangents))
+            gradients = {"stream": d_residual.x, "update": d_residual.update, "scale": d_scale, "bias": d_bias}
+            found |= {f"sum {use}": total, f"output {use}": out}
+            found |= {f"gradient by the {name} {use}": each for name, each in gradients.items() if each is not None}
+        return found
 
     forms = functools.partial(results, True), functools.partial(results, False)
     return _fault(*forms, dtype, inputs, keys, scale, bias if has_bias else None)

@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 import logging
-import operator
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from flax.core import FrozenDict
@@ -60,8 +58,7 @@ def collective_check_kernels(decoder: Decoder, uses: list[AttentionUse]) -> Deco
     # A kernel that fails may give way to another fused one, which the next round compares.
     while due := {case: compare for case, compare in _comparisons(decoder, uses) if case not in compared}:
         compared.update(due)
-        with ThreadPoolExecutor() as threads:  # most of the time goes to compiling
-            own = list(zip((kernel for kernel, *_ in due), threads.map(operator.call, due.values()), strict=True))
+        own = [(kernel, compare()) for (kernel, *_), compare in due.items()]
         faults: dict[str, str] = {}
         for host, found in enumerate(hosts.collective_exchange(own)):
             for kernel, fault in found:

@@ -1,12 +1,13 @@
 """Calling a Triton kernel from JAX."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
+import triton
 
 from flax_clm.distributed.hardware import Hardware
 
@@ -33,7 +34,14 @@ def launch(
 
 
 def triton_call(*inputs: Any, kernel: Any, **options: Any) -> list[Any]:
-    with mock.patch.dict(os.environ):  # importing it blanks TRITON_CACHE_DIR, which breaks Triton for PyTorch
-        import jax_triton
+    return _jax_triton().triton_call(*inputs, kernel=kernel, name=kernel.__name__, **options)
 
-    return jax_triton.triton_call(*inputs, kernel=kernel, name=kernel.__name__, **options)
+
+@functools.cache
+def _jax_triton() -> Any:
+    """Importing it blanks the name of Triton's cache folder, which would break Triton for PyTorch."""
+    folder = triton.knobs.cache.dir
+    import jax_triton
+
+    os.environ["TRITON_CACHE_DIR"] = folder
+    return jax_triton

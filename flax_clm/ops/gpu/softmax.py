@@ -52,7 +52,7 @@ def cross_entropy(
     logits, d_logits = all_logits + row.to(tl.int64) * COLUMNS, all_d_logits + row.to(tl.int64) * COLUMNS
     target = tl.load(targets + row)
     weight = tl.where(target >= 0, tl.load(weights + row), 0.0)
-    picked, _ = _capped(tl.load(logits + tl.maximum(target, 0)), SOFTCAP)
+    picked = _capped(tl.load(logits + tl.maximum(target, 0)), SOFTCAP)[0]
     BLOCK: tl.constexpr = PIECES * 8
     BLOCKS: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
     tile = tl.arange(0, PIECES)[:, None] * 8 + tl.arange(0, 8)[None, :]
