@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import itertools
 import os
 import tempfile
@@ -39,6 +40,10 @@ def hub(monkeypatch):
     _hub.reset()
     return _hub
 
+
+# Triton exists only for Linux, and its interpreter needs PyTorch.
+_NEED_TRITON = ["ops/test_triton.py", "test_compilers.py", "test_kernels.py"]
+collect_ignore = [] if all(map(importlib.util.find_spec, ("triton", "torch"))) else _NEED_TRITON
 
 _tests_run = itertools.count(1)
 

@@ -143,6 +143,11 @@ def test_flash_keeps_a_softmax_total_for_each_query_without_a_last_axis():
     assert any("optimization_barrier" in line and "tensor<2x3x256xf32>" in line for line in lines)
 
 
+@pytest.fixture
+def with_triton(monkeypatch):
+    monkeypatch.setattr("flax_clm.ops.gpu.not_installed", lambda: None)
+
+
 @pytest.mark.parametrize(
     ("options", "dtype", "head_dim", "hardware", "kernel", "reason"),
     [
@@ -169,7 +174,7 @@ def test_flash_keeps_a_softmax_total_for_each_query_without_a_last_axis():
         ({"alibi": True}, "bfloat16", 64, "h100", "triton", "ALiBi"),
     ],
 )
-def test_kernel_choice(options, dtype, head_dim, hardware, kernel, reason):
+def test_kernel_choice(with_triton, options, dtype, head_dim, hardware, kernel, reason):
     hardware = CPU if hardware == "cpu" else hardware_named(hardware)
     chosen, why = choose_kernel(AttentionSpec(1.0, **options), np.dtype(dtype), head_dim, False, hardware, {})
     assert chosen == kernel
@@ -186,7 +191,7 @@ def test_kernel_choice(options, dtype, head_dim, hardware, kernel, reason):
         ({}, False, ["triton", "cudnn"], "plain", "no triton and no cudnn"),
     ],
 )
-def test_each_gpu_kernel_stands_in_for_the_other(options, is_packed, switched_off, kernel, reason):
+def test_each_gpu_kernel_stands_in_for_the_other(with_triton, options, is_packed, switched_off, kernel, reason):
     given = (AttentionSpec(1.0, **options), np.dtype("bfloat16"), 128, is_packed, hardware_named("h100"))
     chosen, why = choose_kernel(*given, {name: f"no {name}" for name in switched_off})
     assert chosen == kernel
