@@ -92,7 +92,7 @@ def norm_fault(hardware: Hardware, dtype: DTypeLike, *, width: int, has_bias: bo
         # Under float16, only the update is that narrow.
         x, *cotangents = (each.astype(jnp.float32) if dtype == jnp.float16 else each for each in inputs[1:])
         uses = {"alone": (None, None), "with an update": (inputs[0], None)}
-        found = {}
+        found: dict[str, jax.Array] = {}
         for use, (update, own_keys) in (uses | ({"with dropout": (inputs[0], keys)} if rate else {})).items():
             form = functools.partial(add_and_norm, epsilon=1e-5, rate=rate, hardware=hardware, in_triton=in_triton)
             (total, out), pull_back = jax.vjp(form, Residual(x, update, own_keys), *weights)

@@ -6,6 +6,7 @@ import pytest
 from flax_clm.errors import ModelError
 from flax_clm.models.config import Rotary
 from flax_clm.models.families import decoder_config
+from flax_clm.models.fresh import init_params
 from flax_clm.models.positions import rotate
 from flax_clm.pretrained.config import build_config, config_options
 from tests.helpers import VARIANTS, random_ids, tiny_model
@@ -60,3 +61,11 @@ def test_bfloat16_scores_survive_a_large_key_bias():
         exact.params[layer]["k"]["bias"].reshape(4, 8)[:, 4:] += 1000  # the channels that aren't rotated
     got = narrow.decoder.apply({"params": exact.params}, ids)
     np.testing.assert_allclose(got, exact(ids), atol=0.03)
+
+
+def test_fresh_layers_all_differ_and_come_from_one_function():
+    config, functions = tiny_model("llama", num_hidden_layers=5).decoder.config, set()
+    params = init_params(config, jax.random.PRNGKey(0), lambda make, key: functions.add(make) or make(key))
+    assert len(functions) == 2
+    kernels = [np.ravel(params[f"layer_{index}"][name]["kernel"]) for index in range(5) for name in ("q", "out")]
+    np.testing.assert_allclose(np.corrcoef(kernels), np.eye(10), atol=0.15)
