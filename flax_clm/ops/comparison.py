@@ -91,10 +91,12 @@ def norm_fault(hardware: Hardware, dtype: DTypeLike, *, width: int, has_bias: bo
     def results(in_triton: bool, inputs: list[jax.Array], keys: Any, *weights: Any) -> dict[str, jax.Array]:
         # Under float16, only the update is that narrow.
         x, *cotangents = (each.astype(jnp.float32) if dtype == jnp.float16 else each for each in inputs[1:])
-        uses = {"alone": (None, None), "with an update": (inputs[0], None)}
+        uses: dict[str, tuple] = {"alone": (None, None), "with an update": (inputs[0], None)}
+        if rate:
+            uses["with dropout"] = (inputs[0], keys)
+        form = functools.partial(add_and_norm, epsilon=1e-5, rate=rate, hardware=hardware, in_triton=in_triton)
         found: dict[str, jax.Array] = {}
-        for use, (update, own_keys) in (uses | ({"with dropout": (inputs[0], keys)} if rate else {})).items():
-            form = functools.partial(add_and_norm, epsilon=1e-5, rate=rate, hardware=hardware, in_triton=in_triton)
+        for use, (update, own_keys) in uses.items():
             (total, out), pull_back = jax.vjp(form, Residual(x, update, own_keys), *weights)
             d_residual, d_scale, d_bias = pull_back(tuple(cotangents))
             gradients = {"stream": d_residual.x, "update": d_residual.update, "scale": d_scale, "bias": d_bias}

@@ -78,7 +78,9 @@ def _comparisons(decoder: Decoder, uses: list[AttentionUse]) -> Iterator[tuple[t
     heads = {"head_dim": config.head_dim, "group": config.heads // config.kv_heads}
     for is_training, is_packed, length in uses:
         kernel, _ = decoder.attention_kernel(is_training, is_packed)
-        for spec in specs if kernel != "plain" else ():
+        if kernel == "plain":
+            continue
+        for spec in specs:
             spec = spec if is_training else dataclasses.replace(spec, dropout=0.0)
             shape: dict = heads | {"length": length, "is_packed": is_packed}
             yield (
